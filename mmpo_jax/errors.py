@@ -1,0 +1,19 @@
+"""The user's mistakes."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a config, file or command. The message names the cause, the place and the remedy.
+
+    Commands print it without a traceback and exit with status 2.
+    """
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists them all."""
+    options = sorted(known)
+    if nearest := difflib.get_close_matches(word, options, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(options)}."

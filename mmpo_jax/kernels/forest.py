@@ -1,0 +1,73 @@
+"""Folds token sequences into their prefix tree, laid out depth first."""
+
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from mmpo_jax.kernels.arrays import HostArray
+
+Ids = Sequence[int] | Annotated[HostArray, "L"]
+
+
+class Forest(NamedTuple):
+    """Slot `j` is visible to slot `i` when `j <= i < subtree_end[j]`; a slot's position is its depth."""
+
+    tokens: Annotated[HostArray, "T"]
+    positions: Annotated[HostArray, "T"]
+    subtree_end: Annotated[HostArray, "T"]
+    slots: list[Annotated[HostArray, "L"]]  # slots[s][i] holds token i of sequence s
+
+
+def shared_length(first: Annotated[HostArray, "L"], second: Annotated[HostArray, "M"]) -> int:
+    """The length of the longest common prefix."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if differences.size else length
+
+
+def depth_first(sequences: Sequence[Annotated[HostArray, "L"]]) -> list[tuple[int, int]]:
+    """Each sequence's index in depth-first order, with the prefix length it shares with the one before."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    return [
+        (index, shared_length(sequences[order[rank - 1]], sequences[index]) if rank else 0)
+        for rank, index in enumerate(order)
+    ]
+
+
+def fold(sequences: Sequence[Ids]) -> Forest:
+    """Stores every distinct prefix of `sequences` once. Runs on the host.
+
+    >>> forest = fold([[7, 8, 1], [7, 8, 2]])
+    >>> forest.tokens.tolist(), forest.positions.tolist(), forest.subtree_end.tolist()
+    ([7, 8, 1, 2], [0, 1, 2, 2], [4, 4, 3, 4])
+    """
+    arrays = [np.asarray(sequence, np.int32) for sequence in sequences]
+    if any(array.ndim != 1 for array in arrays):
+        raise ValueError("fold takes a sequence of one-dimensional token sequences")
+    visits = depth_first(arrays)
+    size = sum(len(arrays[index]) - shared for index, shared in visits)
+    tokens, positions, subtree_end = (np.empty(size, np.int32) for _ in range(3))
+    path = np.empty(0, np.int32)
+    slots = [path] * len(arrays)
+    used = 0
+    for index, shared in visits:
+        subtree_end[path[shared:]] = used
+        fresh = np.arange(used, used + len(arrays[index]) - shared, dtype=np.int32)
+        tokens[fresh] = arrays[index][shared:]
+        positions[fresh] = np.arange(shared, len(arrays[index]))
+        slots[index] = path = np.concatenate([path[:shared], fresh])
+        used += len(fresh)
+    subtree_end[path] = used
+    return Forest(tokens, positions, subtree_end, slots)
+
+
+def pad(forest: Forest, length: int) -> Forest:
+    """Fills a forest up to `length` with slots that see only themselves."""
+    size = len(forest.tokens)
+    return Forest(
+        np.pad(forest.tokens, (0, length - size)),
+        np.pad(forest.positions, (0, length - size)),
+        np.concatenate([forest.subtree_end, np.arange(size + 1, length + 1, dtype=np.int32)]),
+        forest.slots,
+    )

@@ -1,0 +1,82 @@
+"""Token losses, reduced with one denominator however the batch is split."""
+
+from collections.abc import Hashable
+from typing import Annotated
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from mmpo_jax.kernels.arrays import Array, Scalar
+
+_MAX_LOG_RATIO = 20.0
+_MAX_KL = 10.0
+
+
+def masked_mean(
+    values: Annotated[Array, "..."],
+    mask: Annotated[Array, "..."],
+    denominator: float | Array | None = None,
+    axis_name: Hashable | None = None,
+) -> Scalar:
+    """The sum of the masked values, across `axis_name`, over `denominator` (by default their count)."""
+    mask = jnp.asarray(mask, bool)
+    total, count = jnp.where(mask, values, 0).sum(), (mask + jnp.zeros_like(values)).sum()
+    if axis_name is not None:
+        total, count = jax.lax.psum((total, count), axis_name)
+    return total / (jnp.maximum(count, 1) if denominator is None else denominator)
+
+
+def clipped_loss(
+    logprobs: Annotated[Array, "..."],
+    old_logprobs: Annotated[Array, "..."],
+    advantages: Annotated[Array, "..."],
+    mask: Annotated[Array, "..."],
+    *,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    dual_clip: float | None = None,
+    denominator: float | Array | None = None,
+    axis_name: Hashable | None = None,
+) -> Scalar:
+    """PPO's loss: the mean of `-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A)`, `r = exp(logprobs - old_logprobs)`.
+
+    `dual_clip` caps the loss of a negative advantage at `-dual_clip * A`. Give micro-batches the token count of the
+    whole update as `denominator`, and add their losses.
+
+    >>> float(clipped_loss(jnp.zeros(2), jnp.zeros(2), jnp.array([2.0, jnp.nan]), jnp.array([True, False])))
+    -2.0
+    """
+    chex.assert_equal_shape([logprobs, old_logprobs, advantages, mask])
+    ratio = jnp.exp(_log_ratio(logprobs, old_logprobs, mask))
+    advantages = jnp.where(mask, jnp.asarray(advantages, jnp.float32), 0)
+    bounded = jnp.where(advantages < 0, jnp.maximum(ratio, 1 - clip_low), jnp.minimum(ratio, 1 + clip_high))
+    if dual_clip is not None:
+        bounded = jnp.where(advantages < 0, jnp.minimum(bounded, dual_clip), bounded)
+    return masked_mean(-bounded * advantages, mask, denominator, axis_name)
+
+
+def kl(
+    logprobs: Annotated[Array, "..."],
+    reference_logprobs: Annotated[Array, "..."],
+    mask: Annotated[Array, "..."],
+    *,
+    denominator: float | Array | None = None,
+    axis_name: Hashable | None = None,
+) -> Scalar:
+    """The mean of `exp(d) - d - 1`, `d = reference_logprobs - logprobs`: an estimate of KL(policy || reference).
+
+    `d` is clamped to 20 either way before the exponential, and each token's estimate to 10.
+
+    >>> round(float(kl(jnp.array([-2.0]), jnp.array([-1.0]), jnp.array([True]))), 4)
+    0.7183
+    """
+    chex.assert_equal_shape([logprobs, reference_logprobs, mask])
+    gap = _log_ratio(reference_logprobs, logprobs, mask)
+    return masked_mean(jnp.minimum(jnp.expm1(gap) - gap, _MAX_KL), mask, denominator, axis_name)
+
+
+def _log_ratio(top: Array, bottom: Array, mask: Array) -> Array:
+    """`top - bottom`, safe to exponentiate: selected and clamped first, so that gradients stay finite too."""
+    gap = jnp.asarray(top, jnp.float32) - jnp.asarray(bottom, jnp.float32)
+    return jnp.clip(jnp.where(mask, gap, 0), -_MAX_LOG_RATIO, _MAX_LOG_RATIO)

@@ -1,0 +1,120 @@
+"""Deals a forest into rows of a fixed length, each with its own list of loss entries."""
+
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.kernels.forest import Ids, depth_first, fold, pad
+
+
+class Rows(NamedTuple):
+    """R forests of T slots and their E loss entries: the hidden state at `slot` predicts `target`."""
+
+    tokens: Annotated[HostArray, "R T"]
+    positions: Annotated[HostArray, "R T"]
+    subtree_end: Annotated[HostArray, "R T"]
+    slot: Annotated[HostArray, "R E"]
+    target: Annotated[HostArray, "R E"]
+    advantage: Annotated[HostArray, "R E"]
+    old_logprob: Annotated[HostArray, "R E"]
+    mask: Annotated[HostArray, "R E"]  # the entries in use, a leading run
+    sequence: Annotated[HostArray, "R E"]  # the index of the reply that an entry belongs to
+    length: Annotated[HostArray, "R"]  # the slots in use
+
+    def resized(self, rows: int, length: int, entries: int) -> "Rows":
+        """The same content with more or less padding."""
+        if rows < len(self.length) or length < self.length.max(initial=0) or self.mask[:, entries:].any():
+            raise ValueError(f"{rows} rows of {length} slots and {entries} entries cannot hold these rows")
+        resized = _blank(rows, length, entries)
+        for new, old in zip(resized, self, strict=True):
+            overlap = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=True))
+            new[overlap] = old[overlap]
+        return resized
+
+
+def pack(
+    prompts: Sequence[Ids],
+    replies: Sequence[Ids],
+    row_length: int,
+    *,
+    advantages: Sequence[float | Annotated[HostArray, "L"]] | None = None,
+    old_logprobs: Sequence[Annotated[HostArray, "L"]] | None = None,
+) -> Rows:
+    """Folds calls into rows of `row_length` slots, with one loss entry for each reply token. Runs on the host.
+
+    Small trees share a row, and a big one is split by repeating its trunk. A reply's last token predicts nothing,
+    so it takes no slot. `advantages` holds one value for each reply, or one for each of its tokens.
+
+    >>> rows = pack([[7, 8], [7, 8]], [[1, 3], [2]], row_length=4, advantages=[1.0, -1.0])
+    >>> rows.tokens.tolist(), rows.slot.tolist(), rows.target.tolist(), rows.advantage.tolist()
+    ([[7, 8, 1, 0]], [[1, 1, 2]], [[2, 1, 3]], [[-1.0, 1.0, 1.0]])
+    """
+    if any(len(prompt) == 0 for prompt in prompts):
+        raise ValueError("a prompt needs at least one token to predict the reply from")
+    inputs = [
+        np.concatenate([prompt, reply[:-1]]).astype(np.int32) if len(reply) else np.empty(0, np.int32)
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+    dealt = deal(inputs, row_length)
+    entries = max((sum(len(replies[index]) for index in members) for members in dealt), default=0)
+    rows = _blank(len(dealt), row_length, entries)
+    for row, members in enumerate(dealt):
+        forest = fold([inputs[index] for index in members])
+        rows.length[row] = len(forest.tokens)
+        rows.tokens[row], rows.positions[row], rows.subtree_end[row], _ = pad(forest, row_length)
+        used = 0
+        for index, slots in zip(members, forest.slots, strict=True):
+            span = row, slice(used, used := used + len(replies[index]))
+            rows.slot[span] = slots[len(prompts[index]) - 1 :]
+            rows.target[span] = replies[index]
+            rows.advantage[span] = 0 if advantages is None else advantages[index]
+            rows.old_logprob[span] = 0 if old_logprobs is None else old_logprobs[index]
+            rows.mask[span] = True
+            rows.sequence[span] = index
+    return rows
+
+
+def deal(sequences: Sequence[Annotated[HostArray, "L"]], row_length: int) -> list[list[int]]:
+    """Shares out the non-empty sequences' indices so that each share folds into at most `row_length` slots."""
+    longest = max(map(len, sequences), default=0)
+    if longest > row_length:
+        raise ValueError(f"a sequence of {longest} tokens does not fit in a row of {row_length}")
+    visits = [(index, shared) for index, shared in depth_first(sequences) if len(sequences[index])]
+    lengths = np.array([len(sequences[index]) for index, _ in visits], np.int64)
+    shared = np.array([shared for _, shared in visits], np.int64)
+    folded = np.concatenate([[0], np.cumsum(lengths - shared)])
+
+    # A row is a run of the depth-first order, and starting one repeats the prefix that its first sequence shares.
+    # cost[end] is the least cost of the first `end` sequences, where a row costs its repeats and a fee for its padding.
+    fee = row_length // 4 + 1
+    cost, starts = np.zeros(len(visits) + 1, np.int64), np.zeros(len(visits) + 1, np.int64)
+    first = 0
+    for end in range(1, len(visits) + 1):
+        while shared[first] + folded[end] - folded[first] > row_length:
+            first += 1
+        options = cost[first:end] + shared[first:end] + fee
+        starts[end] = end - 1 - options[::-1].argmin()
+        cost[end] = options.min()
+
+    dealt, end = [], len(visits)
+    while end:
+        dealt.append([index for index, _ in visits[starts[end] : end]])
+        end = int(starts[end])
+    return dealt[::-1]
+
+
+def _blank(rows: int, length: int, entries: int) -> Rows:
+    return Rows(
+        tokens=np.zeros((rows, length), np.int32),
+        positions=np.zeros((rows, length), np.int32),
+        subtree_end=np.tile(np.arange(1, length + 1, dtype=np.int32), (rows, 1)),
+        slot=np.zeros((rows, entries), np.int32),
+        target=np.zeros((rows, entries), np.int32),
+        advantage=np.zeros((rows, entries), np.float32),
+        old_logprob=np.zeros((rows, entries), np.float32),
+        mask=np.zeros((rows, entries), bool),
+        sequence=np.zeros((rows, entries), np.int32),
+        length=np.zeros(rows, np.int32),
+    )
