@@ -1,4 +1,4 @@
-"""The user's mistakes."""
+"""The user's mistakes and interruptions."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,6 +9,14 @@ class UserError(ValueError):
 
     Commands print it without a traceback and exit with status 2.
     """
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run, after its progress was saved."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__("Stopped with all finished steps saved. Run the same command to go on.")
+        self.signal = signal
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

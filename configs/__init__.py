@@ -1,0 +1,1 @@
+"""The built-in configs. `--config=NAME` finds them wherever the package is installed."""

@@ -1,0 +1,94 @@
+"""MMPO with the overwrite agent on RULER-HotpotQA.
+
+    python -m mmpo_jax.train --config=configs/hotpot.py[:preset]
+
+The default warm-starts SmolLM2-135M with LoRA and takes a few MMPO steps, in under 10 minutes and 8 GB on two cores.
+Expect the warm start to raise held-out F1; so few RL steps show the machinery, not a gain.
+
+    smoke      a few steps of a tiny model on generated questions, with no download
+    small      Qwen2.5-0.5B with LoRA, for a Colab GPU or TPU
+    one_gpu    Qwen2.5-7B with LoRA over a frozen bfloat16 base, for one 80 GB GPU
+    paper_7b   all weights of Qwen2.5-7B in the paper's layout, for a pod
+    paper_14b  the same for Qwen2.5-14B
+
+The last four have never run on an accelerator. MMPO's hyperparameters are unknown to us, so the paper presets
+borrow MemAgent's.
+"""
+
+from mmpo_jax.config import Config, defaults
+from mmpo_jax.errors import UserError, suggest
+
+
+def get_config(preset: str = "default") -> Config:
+    if preset not in _PRESETS:
+        raise UserError(f"The config hotpot has no preset {preset!r}. {suggest(preset, _PRESETS)}")
+    config = defaults()
+    _PRESETS[preset](config)
+    return config
+
+
+def _default(config: Config) -> None:
+    config.update(steps=4, checkpoint_every=2)
+    config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
+    config.task.update(documents=3, chunk_tokens=256, fallback=True)
+    config.agent.update(memory_tokens=80, answer_tokens=16, system_prompt="You keep notes.")
+    config.algorithm.update(problems=2, group_size=6, probe_tokens=16, kl=0.0)
+    config.rollout.update(temperature=0.7)
+    config.learner.update(learning_rate=5e-5, row_tokens=1024)
+    config.warm_start.update(steps=14, problems=2, learning_rate=2e-3)
+    config.eval.update(every=2, problems=16)
+
+
+def _smoke(config: Config) -> None:
+    config.update(steps=3, checkpoint_every=1)
+    config.task.update(source="generated", documents=2, chunk_tokens=128)
+    config.agent.update(memory_tokens=24, answer_tokens=16)
+    config.algorithm.update(problems=2, group_size=4, probe_tokens=8)
+    config.learner.update(learning_rate=1e-3, row_tokens=1024)
+    config.warm_start.update(steps=4, problems=2, learning_rate=1e-2)
+    config.eval.update(every=2, problems=4)
+
+
+def _small(config: Config) -> None:
+    config.update(steps=100)
+    config.model.update(name="Qwen/Qwen2.5-0.5B-Instruct", lora_rank=16, remat=True)
+    config.task.update(documents=20, chunk_tokens=1000)
+    config.agent.update(memory_tokens=192)
+    config.learner.update(learning_rate=2e-5, warmup_steps=5, row_tokens=4096)
+    config.warm_start.update(steps=50, learning_rate=5e-4)
+
+
+def _one_gpu(config: Config) -> None:
+    config.update(steps=200)
+    config.model.update(name="Qwen/Qwen2.5-7B-Instruct", dtype="bfloat16", lora_rank=32, remat=True)
+    config.task.update(documents=100, chunk_tokens=5000)
+    config.agent.update(memory_tokens=1024, answer_tokens=256)
+    config.algorithm.update(importance_cap=2.0)
+    config.learner.update(learning_rate=1e-5, warmup_steps=10, row_tokens=16384)
+
+
+def _paper_7b(config: Config) -> None:
+    config.update(steps=400)
+    config.mesh.update(fsdp=-1, tensor=4)
+    config.model.update(name="Qwen/Qwen2.5-7B-Instruct", dtype="bfloat16", remat=True)
+    config.task.update(documents=200, chunk_tokens=5000, reward="em", headline="sub_em")
+    config.agent.update(layout="paper", memory_tokens=1024, answer_tokens=1024)
+    config.algorithm.update(problems=128, group_size=16, mini_batches=16, probe_tokens=128)
+    config.learner.update(learning_rate=1e-6, warmup_steps=20, row_tokens=16384)
+    config.eval.update(temperature=0.7, top_p=0.95)
+
+
+def _paper_14b(config: Config) -> None:
+    _paper_7b(config)
+    config.model.name = "Qwen/Qwen2.5-14B-Instruct"
+    config.algorithm.problems = 256
+
+
+_PRESETS = {
+    "default": _default,
+    "smoke": _smoke,
+    "small": _small,
+    "one_gpu": _one_gpu,
+    "paper_7b": _paper_7b,
+    "paper_14b": _paper_14b,
+}

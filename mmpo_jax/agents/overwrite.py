@@ -1,0 +1,59 @@
+"""MemAgent's agent: read a chunk, rewrite the memory, and in the end answer from the memory alone."""
+
+import itertools
+
+from mmpo_jax.config import Config
+from mmpo_jax.rollout import Call, Demonstration, Memory, Outcome, Steps, Template, system, user
+from mmpo_jax.rollout.prompts import Content
+from mmpo_jax.scoring import last_boxed
+from mmpo_jax.tasks import Reading
+
+_QUESTION, _CHUNK, _MEMORY = "Question: {question}\n\n", "Text:\n{chunk}\n\n", "Notes:\n{memory}\n\n"
+_REWRITE = "Rewrite the notes. Keep and add only facts that help to answer the question."
+_MEMORY_PROMPTS = {
+    # All that precedes the memory is the same for a whole group, and is computed once.
+    "shared": _QUESTION + _CHUNK + _MEMORY + _REWRITE,
+    "paper": _QUESTION + _MEMORY + _CHUNK + _REWRITE,
+}
+_ANSWER_PROMPT = _QUESTION + _MEMORY + "Answer the question in a few words, inside \\boxed{{}}."
+
+
+class Overwrite:
+    def __init__(self, config: Config) -> None:
+        self._options = options = config.agent
+        self._anchor = config.algorithm.anchor
+        self._opening = [system(Template(options.system_prompt))] if options.system_prompt else []
+        self._memory_prompt = Template(options.memory_prompt or _MEMORY_PROMPTS[options.layout])
+        self._memory_prompt.check("agent.memory_prompt", ["chunk", "memory"], ["question"])
+        self._answer_prompt = Template(options.answer_prompt or _ANSWER_PROMPT)
+        self._answer_prompt.check("agent.answer_prompt", ["question", "memory"])
+
+    def __call__(self, reading: Reading) -> Steps:
+        memory: Content = self._options.empty_memory
+        for chunk in reading.chunks:
+            prompt = self._memory_prompt.fill(question=reading.question, chunk=chunk, memory=memory)
+            memory = yield Call([*self._opening, user(prompt)], self._options.memory_tokens)
+            yield Memory(memory)
+        prompt = self._answer_prompt.fill(question=reading.question, memory=memory)
+        reply = yield Call([*self._opening, user(prompt)], self._options.answer_tokens)
+        boxed = last_boxed(reply.text)
+        return Outcome(reply.text.strip() if boxed is None else boxed, {"boxed": float(boxed is not None)})
+
+    def demonstrate(self, reading: Reading) -> Demonstration | None:
+        """Each memory is the supporting text seen so far; a sentence that a chunk cuts is kept as far as it goes."""
+        if not (reading.evidence and reading.answers):
+            return None
+        text, memories, probe_replies = "".join(reading.chunks), [], []
+        for read in itertools.accumulate(map(len, reading.chunks)):
+            seen = [text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read]
+            memories.append(" ".join(seen) or self._options.empty_memory)
+            probe_replies.append(self._probe_reply(reading, read))
+        return Demonstration([*memories, f"\\boxed{{{reading.answers[0]}}}"], probe_replies)
+
+    def _probe_reply(self, reading: Reading, read: int) -> str:
+        missing = dict.fromkeys(item.title or "a fact" for item in reading.evidence if item.end > read)
+        found = dict.fromkeys(item.title or "a fact" for item in reading.evidence if item.end <= read)
+        if self._anchor == "direct":
+            return "Not known yet." if missing else reading.answers[0]
+        gap = f"Missing: {'; '.join(missing) or 'nothing'}."
+        return gap if self._anchor == "gap" else f"Found: {'; '.join(found) or 'nothing'}. {gap}"

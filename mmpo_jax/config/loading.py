@@ -1,0 +1,96 @@
+"""Reads a config file, applies overrides, and finds the functions that a config names."""
+
+import ast
+import importlib
+import inspect
+import os
+import pathlib
+import runpy
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mmpo_jax.config.schema import Config, check, flatten, is_option
+from mmpo_jax.errors import UserError, suggest
+
+_PACKAGE = pathlib.Path(__file__).parents[1]
+_INSTALLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
+    """The config of `FILE[:preset]`, or of a built-in `NAME[:preset]`, with dotted keys overridden."""
+    name, colon, preset = os.fspath(spec).rpartition(":")
+    if not colon or preset.endswith(".py"):
+        name, preset = os.fspath(spec), ""
+    path = _find(name)
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is None:
+            raise UserError(f"{path} defines no get_config(). Add one that returns the config.")
+        if preset and not inspect.signature(get_config).parameters:
+            raise UserError(f"{path} has no presets. Leave out ':{preset}'.")
+        config = get_config(preset) if preset else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [f", line {at.lineno}" for at in traceback.extract_tb(error.__traceback__) if at.filename == str(path)]
+        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, Config):
+        raise UserError(f"get_config() in {path} must return a config. Start from mmpo_jax.config.defaults().")
+    if config.get("name") == "run":
+        config.name = "-".join(filter(None, [path.stem, preset]))
+    for key, value in (overrides or {}).items():
+        _override(config, key, value)
+    check(config)
+    return config
+
+
+def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """What the config key `key` names: a built-in, or `module:function`."""
+    module, colon, attribute = name.partition(":")
+    if not colon:
+        if name not in built_in:
+            raise UserError(f"{key} cannot be {name!r}. {suggest(name, built_in)} Name your own as module:function.")
+        return built_in[name]
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:
+        raise UserError(f"{key}={name!r} cannot be loaded: {error}. Check the name and PYTHONPATH.") from error
+    if not callable(found):
+        raise UserError(f"{key}={name!r} is not a function or a class. Name one.")
+    return found
+
+
+def _find(name: str) -> pathlib.Path:
+    installed = {path.stem: path for path in _INSTALLED.glob("[!_]*.py")}
+    if (path := pathlib.Path(name).expanduser()).is_file():
+        return path
+    if name not in installed:
+        raise UserError(f"There is no config file {name!r}. Give a path, or one of: {', '.join(sorted(installed))}.")
+    return installed[name]
+
+
+def _override(config: Config, key: str, value: Any) -> None:
+    known = dict(flatten(config))
+    if key not in known and not is_option(key):
+        raise UserError(f"The config has no key {key!r}. {suggest(key, known)}")
+    current = known.get(key)
+    try:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        with config.unlocked():
+            config[key] = _parse(value, current) if isinstance(value, str) else value
+    except (TypeError, ValueError, KeyError):
+        kind = {bool: "true or false", int: "a whole number", float: "a number"}.get(type(current))
+        raise UserError(f"{key} cannot be {value!r}. Give {kind or f'a value like {current!r}'}.") from None
+
+
+def _parse(text: str, current: Any) -> Any:
+    if isinstance(current, bool):
+        return _BOOLEANS[text.lower()]
+    if isinstance(current, str | int | float):
+        return type(current)(text)
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text

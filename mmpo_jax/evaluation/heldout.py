@@ -1,0 +1,38 @@
+"""Chooses the held-out problems, and sums up scored episodes."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mmpo_jax.rollout import Episode, Problem
+from mmpo_jax.tasks import Task
+
+
+def heldout_problems(task: Task, count: int) -> list[Problem]:
+    """The same problems whatever the run's seed, so that runs can be paired. A larger count extends a smaller."""
+    order = np.random.default_rng(0).permutation(task.size("eval"))[:count].tolist()
+    return [task.problem("eval", index, np.random.default_rng(index)) for index in order]
+
+
+def score(task: Task, episode: Episode) -> None:
+    episode.scores = {name: float(value) for name, value in task.score(episode).items()}
+
+
+def means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's mean over the rows that have it."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+
+
+def summarise(episodes: Sequence[Episode], headline: str) -> dict[str, float]:
+    """An evaluation's metrics. Failed episodes stay in the denominator."""
+    scores = [episode.scores[headline] for episode in episodes]
+    summary = {
+        **means([episode.stats for episode in episodes]),
+        **means([episode.scores for episode in episodes]),
+        "accuracy": float(np.mean(scores)),
+        "standard_error": float(np.std(scores, ddof=1) / np.sqrt(len(scores))) if len(scores) > 1 else np.nan,
+        "n": len(episodes),
+        "failed": sum(episode.failure is not None for episode in episodes),
+    }
+    return {f"eval/{name}": value for name, value in summary.items()}

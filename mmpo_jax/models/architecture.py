@@ -1,0 +1,67 @@
+"""A decoder's sizes and options, as a checkpoint's config.json states them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.models.rope import Rope
+
+FAMILIES = ("llama", "qwen2", "qwen3")
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    max_positions: int
+    rope: Rope = dataclasses.field(default_factory=Rope)
+    norm_epsilon: float = 1e-6
+    tied: bool = False
+    biased: tuple[str, ...] = ()  # the projections that have a bias
+    qk_norm: bool = False
+
+    @classmethod
+    def from_hub_config(cls, config: Mapping[str, Any], name: str) -> "Architecture":
+        """Reads transformers' spelling, with its defaults. Whatever would change the logits unseen is refused."""
+        family = config.get("model_type")
+        if family not in FAMILIES:
+            raise UserError(f"Model {name!r} has model_type {family!r}. Choose a model of type {', '.join(FAMILIES)}.")
+        unsupported = {
+            "hidden_act": config.get("hidden_act", "silu") not in ("silu", "swish"),
+            "layer_types": set(config.get("layer_types") or ()) - {"full_attention"},
+            "quantization_config": config.get("quantization_config"),
+            "rope_interleaved": config.get("rope_interleaved"),
+            "use_sliding_window": config.get("use_sliding_window"),
+        }
+        for key, refused in unsupported.items():
+            if refused:
+                raise UserError(f"Model {name!r} sets {key}={config[key]!r}, which is not supported. Choose another.")
+        attention_biases = ("q", "k", "v", "o") if config.get("attention_bias") else ()
+        mlp_biases = ("gate", "up", "down") if family == "llama" and config.get("mlp_bias") else ()
+        try:
+            heads, width = config["num_attention_heads"], config["hidden_size"]
+            max_positions = config.get("max_position_embeddings", 2048 if family == "llama" else 32768)
+            rope = Rope.from_hub_config(config, max_positions, name)
+            return cls(
+                vocabulary=config["vocab_size"],
+                width=width,
+                mlp_width=config["intermediate_size"],
+                layers=config["num_hidden_layers"],
+                heads=heads,
+                kv_heads=config.get("num_key_value_heads") or heads,
+                head_width=config.get("head_dim") or (128 if family == "qwen3" else width // heads),
+                max_positions=max(max_positions, rope.reach),
+                rope=rope,
+                norm_epsilon=config.get("rms_norm_eps", 1e-6),
+                tied=config.get("tie_word_embeddings", False),
+                biased=("q", "k", "v") if family == "qwen2" else attention_biases + mlp_biases,
+                qk_norm=family == "qwen3",
+            )
+        except KeyError as error:
+            raise UserError(f"The config.json of model {name!r} lacks {error}. Save the model again.") from None

@@ -1,0 +1,111 @@
+"""The forward pass. Training, prefill and decode share `layer` and differ only in how they attend."""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from mmpo_jax.kernels import forest_attention
+from mmpo_jax.kernels.arrays import Array
+from mmpo_jax.models.architecture import Architecture
+from mmpo_jax.models.rope import Rotation, rotate
+from mmpo_jax.models.sharding import ROWS, on
+from mmpo_jax.models.weights import Tree, describe, initialise
+
+# (queries [..., H, D], keys [..., K, D], values [..., K, D]) -> (output [..., H, D], whatever the caller keeps)
+Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
+
+
+def rms_norm(x: Annotated[Array, "... D"], scale: Annotated[Array, "D"], epsilon: float) -> Annotated[Array, "... D"]:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon) * scale).astype(x.dtype)
+
+
+def project(weights: Tree, name: str, x: Annotated[Array, "N I"]) -> Annotated[Array, "N O"]:
+    y = x @ weights[name].astype(x.dtype)
+    if f"{name}_a" in weights:
+        y += x @ weights[f"{name}_a"].astype(x.dtype) @ weights[f"{name}_b"].astype(x.dtype)
+    if f"{name}_bias" in weights:
+        y += weights[f"{name}_bias"].astype(x.dtype)
+    return y
+
+
+def layer(
+    architecture: Architecture, weights: Tree, x: Annotated[Array, "N W"], rotation: Rotation, attend: Attend
+) -> tuple[Annotated[Array, "N W"], Any]:
+    """One transformer layer over N tokens."""
+    epsilon = architecture.norm_epsilon
+    normed = rms_norm(x, weights["attention_norm"], epsilon)
+    q, k, v = (project(weights, name, normed).reshape(len(x), -1, architecture.head_width) for name in "qkv")
+    if architecture.qk_norm:
+        q, k = rms_norm(q, weights["q_norm"], epsilon), rms_norm(k, weights["k_norm"], epsilon)
+    attended, kept = attend(rotate(q, rotation), rotate(k, rotation), v)
+    x += project(weights, "o", attended.reshape(len(x), -1))
+
+    normed = rms_norm(x, weights["mlp_norm"], epsilon)
+    x += project(weights, "down", jax.nn.silu(project(weights, "gate", normed)) * project(weights, "up", normed))
+    return x, kept
+
+
+def layer_weights(variables: Tree) -> Tree:
+    """The layers' stacked weights, with their adapters if there are any."""
+    return {**variables["params"]["layers"], **variables.get("lora", {})}
+
+
+def unembedding(variables: Tree) -> Annotated[Array, "V W"]:
+    return variables["params"].get("head", variables["params"]["embed"])
+
+
+class Decoder(nn.Module):
+    """`apply(params, ids)` gives float32 logits. Weights of any precision are cast to `dtype` as they are used."""
+
+    architecture: Architecture
+    mesh: Mesh
+    dtype: str = "float32"
+    remat: bool = False  # recompute each layer in the backward pass instead of storing its activations
+
+    def setup(self) -> None:
+        self.weights = {
+            name: self.param(name, functools.partial(initialise, description=description))
+            for name, description in describe(self.architecture).items()
+        }
+
+    def __call__(self, ids: Annotated[Array, "B T"]) -> Annotated[Array, "B T V"]:
+        ids = jnp.asarray(ids)
+        positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+        hidden, _ = self.forest(ids, positions, jnp.full(ids.shape, ids.shape[1]))
+        unembed = unembedding({"params": self.weights}).astype(hidden.dtype)
+        return jnp.matmul(hidden, unembed.T, preferred_element_type=jnp.float32)
+
+    def forest(
+        self,
+        tokens: Annotated[Array, "B T"],
+        positions: Annotated[Array, "B T"],
+        subtree_end: Annotated[Array, "B T"],
+    ) -> tuple[Annotated[Array, "B T W"], tuple[Annotated[Array, "L B T K D"], Annotated[Array, "L B T K D"]]]:
+        """The final hidden states of B forests, and every layer's keys and values."""
+        architecture, mesh = self.architecture, self.mesh
+        rotation = architecture.rope.rotation(positions.ravel(), architecture.head_width)
+        attention = jax.vmap(forest_attention)
+        if mesh.size > 1:
+            heads, rows = on(mesh, ROWS, None, "tensor").spec, on(mesh, ROWS).spec
+            attention = jax.shard_map(attention, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads)
+
+        def attend(q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, Array]]:
+            q, k, v = (array.reshape(*tokens.shape, *array.shape[1:]) for array in (q, k, v))
+            return attention(q, k, v, subtree_end), (k, v)
+
+        def step(x: Array, weights: Tree) -> tuple[Array, tuple[Array, Array]]:
+            if mesh.size > 1:
+                x = jax.lax.with_sharding_constraint(x, on(mesh, ROWS))
+            return layer(architecture, weights, x, rotation, attend)
+
+        x = self.weights["embed"][tokens.ravel()].astype(self.dtype)
+        stacked = layer_weights({**self.variables, "params": self.weights})
+        x, keys_and_values = jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if self.remat else step, x, stacked)
+        hidden = rms_norm(x, self.weights["final_norm"], architecture.norm_epsilon)
+        return hidden.reshape(*tokens.shape, -1), keys_and_values

@@ -1,0 +1,63 @@
+"""A checkpoint's tokenizer with its chat template and stop ids, or the tiny model's."""
+
+import os
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.models import hub
+
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_PLAIN = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role | title + ':\\n' + m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+
+class ChatTokenizer(NamedTuple):
+    tokenizer: Any  # a transformers tokenizer that has a chat template
+    stop_ids: frozenset[int]
+
+
+def load_tokenizer(name: str) -> ChatTokenizer:
+    """Of the model's generation defaults only the stop ids are read. A base model gets a plain chat template."""
+    folder = hub.locate(name)
+    if not (folder / "tokenizer.json").exists():
+        raise UserError(f"Model {name!r} has no tokenizer.json. Save its tokenizer there with `save_pretrained`.")
+    try:
+        tokenizer = _transformers().AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise UserError(f"Cannot read the tokenizer of model {name!r}: {error}. Save it again.") from error
+    tokenizer.chat_template = tokenizer.chat_template or _PLAIN
+    stop_ids = {tokenizer.eos_token_id}
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        stated = hub.read_json(path).get("eos_token_id") if path.exists() else None
+        stop_ids.update(stated if isinstance(stated, list) else [stated])
+    if stop_ids == {None}:
+        raise UserError(f"Model {name!r} names no end-of-sequence token. Set eos_token_id in its config.json.")
+    return ChatTokenizer(tokenizer, frozenset(stop_ids - {None}))
+
+
+def tiny_tokenizer() -> ChatTokenizer:
+    """One token for each byte, and ChatML's two control tokens."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = _transformers().PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_CHATML
+    )
+    return ChatTokenizer(tokenizer, frozenset({tokenizer.eos_token_id}))
+
+
+def _transformers() -> Any:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it warns that torch, never needed, is absent
+    import transformers
+
+    return transformers

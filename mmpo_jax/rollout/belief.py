@@ -1,0 +1,58 @@
+"""The belief probe: how sure is the policy of where it stands, given only the task and a memory?"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError, suggest
+from mmpo_jax.rollout.blocks import Request
+from mmpo_jax.rollout.calls import Call, Problem
+from mmpo_jax.rollout.episodes import Episode, Turn
+from mmpo_jax.rollout.prompts import Content, Template, system, user
+from mmpo_jax.rollout.runner import Backend, check_fit
+from mmpo_jax.rollout.sampling import GREEDY
+
+ANCHORS = {
+    "progress_gap": "What do the notes show so far, and what is still missing?",
+    "gap": "What is still missing from the notes?",
+    "direct": "Going by the notes, what is the answer?",
+}
+_PROMPT = "Question: {question}\n\nNotes:\n{memory}\n\n{anchor}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    anchor: str = ANCHORS["progress_gap"]
+    prompt: Template = dataclasses.field(default=Template(_PROMPT))
+    max_tokens: int = 32
+    system_prompt: str = ""
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Probe":
+        algorithm = config.algorithm
+        anchor = ANCHORS.get(algorithm.anchor, algorithm.anchor)
+        if not anchor or (anchor.isascii() and len(anchor.split()) < 2 and "?" not in anchor):
+            raise UserError(f"algorithm.anchor cannot be {anchor!r}. {suggest(anchor, ANCHORS)} Or write a question.")
+        prompt = Template(algorithm.probe_prompt or _PROMPT)
+        prompt.check("algorithm.probe_prompt", ["memory"], ["question", "anchor"])
+        return cls(anchor, prompt, algorithm.probe_tokens, config.agent.system_prompt)
+
+    def call(self, problem: Problem, memory: Content) -> Call:
+        opening = [system(Template(self.system_prompt))] if self.system_prompt else []
+        content = self.prompt.fill(question=problem.question, memory=memory, anchor=Template(self.anchor))
+        return Call([*opening, user(content)], self.max_tokens)
+
+    def measure(self, groups: Sequence[Sequence[Episode]], backend: Backend) -> None:
+        """Sets each turn's entropy. Equal prompts are probed once, so that numerical noise cannot rank them."""
+        distinct: dict[bytes, tuple[Request, list[Turn]]] = {}
+        for number, group in enumerate(groups):
+            for episode in group:
+                for turn in episode.turns if episode.failure is None else ():
+                    prompt = backend.codec.encode(self.call(episode.problem, turn.content).messages)
+                    request = Request(prompt, self.max_tokens, group=number)
+                    check_fit(request, backend.codec, backend.context)
+                    distinct.setdefault(prompt.tobytes(), (request, []))[1].append(turn)
+        records = backend.respond([request for request, _ in distinct.values()], GREEDY)
+        for (_, turns), record in zip(distinct.values(), records, strict=True):
+            for turn in turns:
+                turn.entropy, turn.probe_reply = record.entropy, record.reply.text

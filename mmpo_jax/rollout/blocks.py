@@ -1,0 +1,66 @@
+"""Plans a round on the host: which calls share a prefix, and the shape of the pool that decodes them."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Annotated, NamedTuple
+
+from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.kernels.forest import shared_length
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """A call as a backend gets it."""
+
+    prompt: Annotated[HostArray, "P"]
+    max_tokens: int
+    seed: tuple[int, ...] = ()  # decides the reply, whatever else is in the round
+    group: Hashable = None  # requests of one group store their common prefix once; None shares nothing
+    stop: Sequence[str] = ()
+    choices: Sequence[str] = ()
+
+
+class Block(NamedTuple):
+    members: list[int]  # indices of requests
+    shared: int  # the length of their common prefix, which leaves each prompt its last token
+
+
+class PoolShape(NamedTuple):
+    blocks: int
+    rows: int  # in each block
+    shared: int  # cache slots of a block's prefix
+    own: int  # cache slots of a row: the rest of its prompt, and its reply
+
+
+def bucket(size: int, smallest: int = 1, steps: int = 1) -> int:
+    """Rounds up to a ladder with `steps` rungs for each doubling, which bounds the number of compiled shapes."""
+    rung = max(smallest, (1 << max(size - 1, 0).bit_length()) // (2 * steps), 1)
+    return max(1, -(-size // rung)) * rung
+
+
+def plan(requests: Sequence[Request], max_rows: int, shards: int) -> tuple[list[Block], PoolShape]:
+    """The blocks of a round, and a pool of at most `max_rows` rows on each of `shards` that any of them fits in."""
+    groups: dict[Hashable, list[int]] = {}
+    for index, request in enumerate(requests):
+        groups.setdefault(index if request.group is None else (request.group,), []).append(index)
+    largest = max(map(len, groups.values()))
+    rows = min(bucket(largest, steps=2), max_rows)
+    blocks = [
+        _block(requests, members[start : start + rows])
+        for members in groups.values()
+        for start in range(0, len(members), rows)
+    ]
+    own = max(
+        len(requests[i].prompt) - block.shared + requests[i].max_tokens - 1 for block in blocks for i in block.members
+    )
+    return blocks, PoolShape(
+        blocks=shards * min(bucket(-(-len(blocks) // shards), steps=2), max_rows // rows),
+        rows=rows,
+        shared=bucket(max(block.shared for block in blocks), 128, steps=2),
+        own=bucket(own, 64, steps=2),
+    )
+
+
+def _block(requests: Sequence[Request], members: list[int]) -> Block:
+    first = requests[members[0]].prompt
+    return Block(members, min(shared_length(first[:-1], requests[index].prompt[:-1]) for index in members))

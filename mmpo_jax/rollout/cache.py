@@ -1,0 +1,79 @@
+"""The KV cache of B blocks of R rows. A block's prefix is stored once; each row stores only what follows it."""
+
+from typing import Annotated, NamedTuple
+
+import jax.numpy as jnp
+
+from mmpo_jax.kernels.arrays import Array
+from mmpo_jax.models import Decoder
+from mmpo_jax.models.sharding import ROWS, on
+from mmpo_jax.rollout.blocks import PoolShape
+
+_MASKED = -1e30
+
+
+class LayerCache(NamedTuple):
+    shared_keys: Annotated[Array, "B K P D"]
+    shared_values: Annotated[Array, "B K P D"]
+    own_keys: Annotated[Array, "B K R S D"]
+    own_values: Annotated[Array, "B K R S D"]
+
+
+def empty_cache(model: Decoder, shape: PoolShape) -> list[LayerCache]:
+    a, sharding = model.architecture, on(model.mesh, ROWS, "tensor")
+    shared = shape.blocks, a.kv_heads, shape.shared, a.head_width
+    own = shape.blocks, a.kv_heads, shape.rows, shape.own, a.head_width
+    return [
+        LayerCache(*(jnp.zeros(size, model.dtype, device=sharding) for size in (shared, shared, own, own)))
+        for _ in range(a.layers)
+    ]
+
+
+def store(
+    cache: LayerCache,
+    keys_and_values: tuple[Annotated[Array, "L N T K D"], Annotated[Array, "L N T K D"]],
+    layer: Annotated[Array, ""],
+    shared_source: Annotated[Array, "B P"],
+    own_source: Annotated[Array, "B R S"],
+) -> LayerCache:
+    """Copies one layer's prefilled slots, numbered across the N forests, to their places. -1 changes nothing."""
+
+    def copy(old: Array, prefilled: Array, source: Array) -> Array:
+        slots = prefilled[layer].reshape(-1, *prefilled.shape[-2:])
+        return jnp.where(source[:, None, ..., None] >= 0, jnp.moveaxis(slots[source], -2, 1), old)
+
+    sources = shared_source, shared_source, own_source, own_source
+    return LayerCache(*map(copy, cache, keys_and_values * 2, sources))
+
+
+def attend(
+    cache: LayerCache,
+    shared_length: Annotated[Array, "B"],
+    slot: Annotated[Array, "B R"],
+    q: Annotated[Array, "BR H D"],
+    k: Annotated[Array, "BR K D"],
+    v: Annotated[Array, "BR K D"],
+) -> tuple[Annotated[Array, "BR H D"], LayerCache]:
+    """Writes each row's new key and value at its `slot`, then attends over its block's prefix and its own slots."""
+    blocks, kv_heads, rows, own, width = cache.own_keys.shape
+    shared = cache.shared_keys.shape[2]
+    place = jnp.arange(blocks)[:, None], slice(None), jnp.arange(rows), slot
+    cache = cache._replace(
+        own_keys=cache.own_keys.at[place].set(k.reshape(blocks, rows, kv_heads, width), mode="promise_in_bounds"),
+        own_values=cache.own_values.at[place].set(v.reshape(blocks, rows, kv_heads, width), mode="promise_in_bounds"),
+    )
+
+    def product(spec: str, left: Array, right: Array) -> Array:
+        return jnp.einsum(spec, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+
+    queries = q.reshape(blocks, rows, kv_heads, -1, width).swapaxes(1, 2)
+    shared_scores = product("bkrgd,bkpd->bkrgp", queries, cache.shared_keys)
+    own_scores = product("bkrgd,bkrsd->bkrgs", queries, cache.own_keys)
+    shared_scores = jnp.where(jnp.arange(shared) < shared_length[:, None, None, None, None], shared_scores, _MASKED)
+    own_scores = jnp.where(jnp.arange(own) <= slot[:, None, :, None, None], own_scores, _MASKED)
+    peak = jnp.maximum(shared_scores.max(-1, keepdims=True), own_scores.max(-1, keepdims=True))
+    shared_weights, own_weights = (jnp.exp((scores - peak) * width**-0.5) for scores in (shared_scores, own_scores))
+    out = product("bkrgp,bkpd->bkrgd", shared_weights, cache.shared_values)
+    out += product("bkrgs,bkrsd->bkrgd", own_weights, cache.own_values)
+    out /= shared_weights.sum(-1, keepdims=True) + own_weights.sum(-1, keepdims=True)
+    return out.swapaxes(1, 2).reshape(q.shape).astype(q.dtype), cache

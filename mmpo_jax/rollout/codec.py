@@ -1,0 +1,148 @@
+"""Turns prompts into ids and ids into replies. Nothing else tokenises."""
+
+import functools
+import json
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import jinja2
+import numpy as np
+import tokenizers
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.models.tokenizer import ChatTokenizer
+from mmpo_jax.rollout.prompts import Message, Part, Reply, Template, flatten, user
+
+# Some templates print today's date, which would make a resumed run differ from an unbroken one.
+_TEMPLATE_OPTIONS = {"date_string": "26 Jul 2024", "enable_thinking": False}
+
+
+class Codec:
+    """Encodes a whole prompt in one pass, so that harmless text gets the ids that the chat template would give it.
+
+    It works on a copy of the tokenizer whose added tokens have secret spellings. Template text is respelt
+    to match; untrusted text is not, so it cannot name a control token.
+    """
+
+    def __init__(self, chat: ChatTokenizer) -> None:
+        self.tokenizer, self.stop_ids = chat
+        self._secret = secret = uuid.uuid4().hex
+        state = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        added = state["added_tokens"]
+        self._backend = tokenizers.Tokenizer.from_str(
+            json.dumps({**state, "added_tokens": [], "post_processor": None, "truncation": None, "padding": None})
+        )
+        self._spellings = {token["content"]: f"<{secret}:{token['id']}>" for token in added}
+        self._reply_mark = f"<{secret}:reply>"
+        self._backend.add_special_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._spellings[t["content"]], lstrip=t["lstrip"], rstrip=t["rstrip"], special=True
+                )
+                for t in added
+            ]
+            + [self._reply_mark]
+        )
+        self._reply_id = self._backend.token_to_id(self._reply_mark)
+        self._true_id = np.arange(max(self._backend.get_vocab().values()) + 1, dtype=np.int32)
+        for token in added:
+            self._true_id[self._backend.token_to_id(self._spellings[token["content"]])] = token["id"]
+        self._control = re.compile("|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True))) or "(?!)")
+        self._frames: dict[tuple[str, ...], list[str]] = {}
+        # A group's rollouts send the same long text, around replies of their own.
+        self._encode = functools.lru_cache(maxsize=256)(self._encode_spelt)
+
+    def encode(self, messages: Sequence[Message]) -> Annotated[HostArray, "P"]:
+        """The ids of the messages in the model's chat template, up to the start of its reply."""
+        parts = list(self._in_template(messages))
+        ids = self._encode("".join(map(self._spell, parts)))
+        replies = [part.ids for part in parts if isinstance(part, Reply)]
+        pieces, start = [], 0
+        for mark, reply in zip(np.flatnonzero(ids == self._reply_id), replies, strict=True):
+            pieces += [self._true_id[ids[start:mark]], np.asarray(reply, np.int32)]
+            start = mark + 1
+        return np.concatenate([*pieces, self._true_id[ids[start:]]])
+
+    def encode_reply(self, text: str) -> Annotated[HostArray, "L"]:
+        """The ids with which the model would write `text` and stop."""
+        return np.append(self._encode(text), np.int32(self.end_of_turn))
+
+    def decode(self, ids: Sequence[int] | Annotated[HostArray, "L"]) -> str:
+        return self.tokenizer.backend_tokenizer.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def reply(self, ids: Annotated[HostArray, "L"], *, stopped: bool = False) -> Reply:
+        ended = int(ids[-1]) in self.stop_ids
+        kept = tuple((ids[:-1] if ended else ids).tolist())
+        return Reply(self.decode(kept), kept, truncated=not (ended or stopped))
+
+    def split(self, text: str, tokens: int) -> list[str]:
+        """Cuts text after every `tokens` tokens, between characters. The pieces join to the text."""
+        starts = sorted({0, *(start for start, _ in self._backend.encode(_encodable(text)).offsets[tokens::tokens])})
+        return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True) if start < end]
+
+    @functools.cached_property
+    def end_of_turn(self) -> int:
+        """The stop id with which the template closes a reply."""
+        closing = self._true_id[self._encode(self._spell(Template(self._frame(("user", "assistant", "user"))[2])))]
+        return next((token for token in closing.tolist() if token in self.stop_ids), min(self.stop_ids))
+
+    def _encode_spelt(self, text: str) -> Annotated[HostArray, "L"]:
+        return np.asarray(self._backend.encode(_encodable(text)).ids, np.int32)
+
+    def _spell(self, part: Part) -> str:
+        if isinstance(part, Template):
+            return self._control.sub(lambda match: self._spellings[match[0]], part.text)
+        return self._reply_mark if isinstance(part, Reply) else part
+
+    def _in_template(self, messages: Sequence[Message]) -> Iterator[Part]:
+        frame = self._frame(tuple(message.role for message in messages))
+        yield Template(frame[0])
+        for message, after in zip(messages, frame[1:], strict=True):
+            parts = list(flatten(message.content))
+            yield from _trimmed(parts) if self._template_trims else parts
+            yield Template(after)
+
+    def _frame(self, roles: tuple[str, ...]) -> list[str]:
+        """The template's own text around each message. It never sees the real content, so it cannot rewrite a reply."""
+        if roles not in self._frames:
+            frame = self._render([Message(role, self._secret) for role in roles]).split(self._secret)
+            if len(frame) != len(roles) + 1:
+                raise UserError(f"The model's chat template drops or repeats one of the roles {roles}. Use others.")
+            self._frames[roles] = frame
+        return self._frames[roles]
+
+    @functools.cached_property
+    def _template_trims(self) -> bool:
+        return f"\t{self._secret}\t" not in self._render([user(f"\t{self._secret}\t")])
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        chat = [{"role": m.role, "content": "".join(map(str, flatten(m.content)))} for m in messages]
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, **_TEMPLATE_OPTIONS
+            )
+        except jinja2.TemplateError as error:
+            roles = [message.role for message in messages]
+            raise UserError(f"The model's chat template refuses the roles {roles}: {error}. Use others.") from error
+
+
+def _encodable(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which no tokenizer takes. It becomes one question mark."""
+    return text.encode("utf-8", "replace").decode()
+
+
+def _trimmed(parts: list[Part]) -> list[Part]:
+    """Strips the white space around a message, as far as its first and last reply."""
+    for order, strip in ((range(len(parts)), str.lstrip), (range(len(parts))[::-1], str.rstrip)):
+        for index in order:
+            part = parts[index]
+            if isinstance(part, Reply):
+                break
+            text = strip(part if isinstance(part, str) else part.text)
+            parts[index] = text if isinstance(part, str) else Template(text)
+            if text:
+                break
+    return parts

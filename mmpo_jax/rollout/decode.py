@@ -1,0 +1,102 @@
+"""The compiled decode loop."""
+
+import functools
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mmpo_jax.kernels.arrays import Array
+from mmpo_jax.models import Decoder, merge_lora
+from mmpo_jax.models.decoder import layer, layer_weights, rms_norm, unembedding
+from mmpo_jax.models.sharding import ROWS, on
+from mmpo_jax.models.weights import Tree, cast
+from mmpo_jax.rollout.cache import LayerCache, attend
+from mmpo_jax.rollout.sampling import sample
+
+
+class Cursors(NamedTuple):
+    """Where each row of the pool stands. The host fills these in, and the loop advances them."""
+
+    shared_length: Annotated[Any, "B"]
+    start: Annotated[Any, "B R"]  # the own slot of the prompt's last token
+    budget: Annotated[Any, "B R"]
+    uniform: Annotated[Any, "B R S 2"]  # the random numbers of each token to come
+    token: Annotated[Any, "B R"]  # to be read next
+    count: Annotated[Any, "B R"]  # tokens sampled so far
+    running: Annotated[Any, "B R"]
+    ids: Annotated[Any, "B R S"]
+    logprobs: Annotated[Any, "B R S"]
+    entropies: Annotated[Any, "B R S"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def rollout_copy(model: Decoder, variables: Tree) -> Tree:
+    """The weights as decode reads them: cast, each layer apart (a scan would copy them for every token)."""
+    if model.dtype == "float32":  # bfloat16 weights would round the adapters' update away
+        variables = merge_lora(variables)
+    variables = cast(variables, model.dtype)
+    stacked = layer_weights(variables)
+    return {
+        "embed": variables["params"]["embed"],
+        "layers": [
+            {name: stack[index] for name, stack in stacked.items()} for index in range(model.architecture.layers)
+        ],
+        "final_norm": variables["params"]["final_norm"],
+        "unembed": unembedding(variables).T,
+    }
+
+
+@functools.partial(jax.jit, static_argnames=("model", "stop_ids", "top_p", "top_k"), donate_argnames="caches")
+def decode(
+    model: Decoder,
+    weights: Tree,
+    caches: list[LayerCache],
+    cursors: Cursors,
+    *,
+    stop_ids: tuple[int, ...],
+    temperature: Annotated[Any, ""],
+    top_p: float,
+    top_k: int,
+    max_steps: Annotated[Any, ""],
+    min_blocks: Annotated[Any, ""],
+) -> tuple[list[LayerCache], Cursors]:
+    """Samples until fewer than `min_blocks` blocks are running, or for `max_steps` tokens."""
+    architecture = model.architecture
+
+    def unfinished(carry: tuple[Array, list[LayerCache], Cursors]) -> Array:
+        steps, _, at = carry
+        return (steps < max_steps) & (at.running.any(-1).sum() >= min_blocks)
+
+    def step(carry: tuple[Array, list[LayerCache], Cursors]) -> tuple[Array, list[LayerCache], Cursors]:
+        steps, caches, at = carry
+        index = jnp.minimum(at.count, at.budget - 1)  # a stopped row idles within its own slots
+        slot = at.start + index
+        rotation = architecture.rope.rotation((at.shared_length[:, None] + slot).ravel(), architecture.head_width)
+        x, updated = weights["embed"][at.token.ravel()], []
+        for own_weights, cache in zip(weights["layers"], caches, strict=True):
+            x, cache = layer(
+                architecture, own_weights, x, rotation, functools.partial(attend, cache, at.shared_length, slot)
+            )
+            updated.append(cache)
+        hidden = rms_norm(x, weights["final_norm"], architecture.norm_epsilon)
+        logits = jnp.matmul(hidden, weights["unembed"], preferred_element_type=jnp.float32)
+
+        uniform = jnp.take_along_axis(at.uniform, index[..., None, None], axis=2).reshape(-1, 2)
+        token, logprob, entropy = (y.reshape(slot.shape) for y in sample(logits, uniform, temperature, top_p, top_k))
+        written = at.running[..., None] & (jnp.arange(at.ids.shape[-1]) == index[..., None])
+        return (
+            steps + 1,
+            updated,
+            at._replace(
+                token=token,
+                count=at.count + at.running,
+                running=at.running & (at.count + 1 < at.budget) & ~jnp.isin(token, jnp.array(stop_ids, jnp.int32)),
+                ids=jnp.where(written, token[..., None], at.ids),
+                logprobs=jnp.where(written, logprob[..., None], at.logprobs),
+                entropies=jnp.where(written, entropy[..., None], at.entropies),
+            ),
+        )
+
+    _, caches, cursors = jax.lax.while_loop(unfinished, step, (jnp.int32(0), caches, cursors))
+    return jax.lax.with_sharding_constraint(caches, on(model.mesh, ROWS, "tensor")), cursors

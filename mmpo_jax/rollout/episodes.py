@@ -1,0 +1,44 @@
+"""What a rollout leaves behind: its calls with their exact ids, and its turns."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated
+
+from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.rollout.calls import Problem
+from mmpo_jax.rollout.prompts import Content, Reply, as_text
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CallRecord:
+    prompt: Annotated[HostArray, "P"]
+    ids: Annotated[HostArray, "L"]  # as sampled, with the stop token
+    logprobs: Annotated[HostArray, "L"]  # tempered, before top-k and top-p
+    entropy: float  # the mean over the reply
+    reply: Reply
+    trained: bool = True  # False for a closed choice
+    turn: int = 0  # calls after the last memory have `len(episode.turns)`
+
+
+@dataclasses.dataclass
+class Turn:
+    content: Content
+    entropy: float | None = None  # the belief entropy, once probed
+    probe_reply: str | None = None
+
+    @property
+    def memory(self) -> str:
+        return as_text(self.content)
+
+
+@dataclasses.dataclass
+class Episode:
+    problem: Problem
+    calls: list[CallRecord] = dataclasses.field(default_factory=list)
+    turns: list[Turn] = dataclasses.field(default_factory=list)
+    answer: str = ""
+    stats: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    failure: str | None = None  # why it ended without an answer
+    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    reward: float | None = None  # None leaves it out of its group's statistics and of the update
+    advantages: list[float] = dataclasses.field(default_factory=list)  # one for each turn, then the answer's

@@ -1,0 +1,129 @@
+"""Advances all episodes together: acts overlap, and each round of calls goes to the backend at once."""
+
+import dataclasses
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout.blocks import Request
+from mmpo_jax.rollout.calls import Act, Agent, Call, Memory, Outcome, Problem, Steps
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.episodes import CallRecord, Episode, Turn
+from mmpo_jax.rollout.sampling import Sampling
+
+
+class Backend(Protocol):
+    codec: Codec
+    context: int  # the most tokens in a prompt and its reply
+
+    def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]: ...
+
+
+def run_episodes(
+    agent: Agent,
+    problems: Sequence[Problem],
+    backend: Backend,
+    sampling: Sampling,
+    *,
+    group_size: int = 1,
+    seed: tuple[int, ...] = (),
+    act_seconds: float = 60.0,
+    before_round: Callable[[], None] = lambda: None,
+) -> list[list[Episode]]:
+    """A group of `group_size` episodes for each problem. A reply depends on `seed`, the episode and the call alone."""
+    groups = [
+        [_Running(agent(problem), Episode(problem), group, rollout) for rollout in range(group_size)]
+        for group, problem in enumerate(problems)
+    ]
+    episodes = [running for group in groups for running in group]
+    for running in episodes:
+        running.advance()
+    while any(running.waiting_for for running in episodes):
+        before_round()
+        _run_acts(episodes, act_seconds)
+        asking = []
+        for running in episodes:
+            if isinstance(call := running.waiting_for, Call):
+                call_seed = (*seed, running.group, running.rollout, len(running.episode.calls))
+                prompt = backend.codec.encode(call.messages)
+                request = Request(prompt, call.max_tokens, call_seed, running.group, call.stop, call.choices)
+                try:
+                    check_fit(request, backend.codec, backend.context)
+                    asking.append((running, request))
+                except UserError as error:
+                    running.advance(error=error)
+        records = backend.respond([request for _, request in asking], sampling)
+        for (running, _), record in zip(asking, records, strict=True):
+            running.episode.calls.append(dataclasses.replace(record, turn=len(running.episode.turns)))
+            running.advance(record.reply)
+    return [[running.episode for running in group] for group in groups]
+
+
+def check_fit(request: Request, codec: Codec, context: int) -> None:
+    reply = max((len(codec.encode_reply(choice)) for choice in request.choices), default=request.max_tokens)
+    if len(request.prompt) + reply > context:
+        raise UserError(
+            f"A prompt of {len(request.prompt)} tokens and its reply of up to {reply} do not fit the model's context "
+            f"of {context}. Lower task.chunk_tokens or agent.memory_tokens, shorten the question or the prompts, "
+            "or allow a longer context (model.context)."
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class _Running:
+    steps: Steps
+    episode: Episode
+    group: int
+    rollout: int
+    waiting_for: Call | Act | None = None
+
+    def advance(self, value: Any = None, error: Exception | None = None) -> None:
+        """Runs the agent to its next call or act. An `error` that it does not catch fails only this episode."""
+        self.waiting_for = None
+        try:
+            step = self.steps.throw(error) if error else self.steps.send(value)
+            while isinstance(step, Memory):
+                self.episode.turns.append(Turn(step.content))
+                step = next(self.steps)
+        except StopIteration as stop:
+            outcome = Outcome(stop.value) if isinstance(stop.value, str) else stop.value
+            if not isinstance(outcome, Outcome):
+                raise UserError(f"The agent returned {outcome!r:.80}. Return a string or an Outcome.") from None
+            self.episode.answer, self.episode.stats = outcome.answer, outcome.stats
+            return
+        except Exception as raised:
+            if raised is not error:
+                raise
+            self.episode.failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            return
+        if not isinstance(step, Call | Act):
+            raise UserError(f"The agent yielded {step!r:.80}. Yield a Call, an Act or a Memory.")
+        self.waiting_for = step
+
+
+def _run_acts(episodes: Sequence[_Running], seconds: float) -> None:
+    """Runs acts side by side until no episode waits for one."""
+    while acting := {running: act for running in episodes if isinstance(act := running.waiting_for, Act)}:
+        results = queue.SimpleQueue[tuple[_Running, Any, Exception | None]]()
+        for running, act in acting.items():
+            # A daemon, unlike a pool's thread, does not keep the process alive if the act hangs.
+            threading.Thread(target=_perform, args=(running, act, results), daemon=True).start()
+        deadline, finished = time.monotonic() + seconds, {}
+        try:
+            for _ in acting:
+                running, value, error = results.get(timeout=max(0, deadline - time.monotonic()))
+                finished[running] = value, error
+        except queue.Empty:
+            pass
+        for running in acting:
+            running.advance(*finished.get(running, (None, TimeoutError(f"an act took more than {seconds:g} seconds"))))
+
+
+def _perform(running: _Running, act: Act, results: queue.SimpleQueue[tuple[_Running, Any, Exception | None]]) -> None:
+    try:
+        results.put((running, act.function(*act.args), None))
+    except Exception as error:
+        results.put((running, None, error))

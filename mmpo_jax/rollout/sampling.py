@@ -1,0 +1,64 @@
+"""The rule that picks the next token."""
+
+import dataclasses
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+
+from mmpo_jax.kernels.arrays import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy, and scores at temperature 1
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+
+
+GREEDY = Sampling(temperature=0.0)
+_SPAN = 128
+
+
+def sample(
+    logits: Annotated[Array, "N V"],
+    uniform: Annotated[Array, "N 2"],
+    temperature: Annotated[Array, ""],
+    top_p: float,
+    top_k: int,
+) -> tuple[Annotated[Array, "N"], Annotated[Array, "N"], Annotated[Array, "N"]]:
+    """A token for each row, with its log-probability and the entropy, both tempered and before top-k and top-p."""
+    centred = (logits - logits.max(-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)
+    weights = jnp.exp(centred)
+    mass = weights.sum(-1)
+    token = jax.lax.cond(
+        temperature > 0,
+        lambda: _draw(_truncate(weights, top_p, top_k), uniform),
+        lambda: centred.argmax(-1).astype(jnp.int32),
+    )
+    logprob = jnp.take_along_axis(centred, token[:, None], axis=1)[:, 0] - jnp.log(mass)
+    return token, logprob, jnp.log(mass) - (weights * centred).sum(-1) / mass
+
+
+def _truncate(weights: Annotated[Array, "N V"], top_p: float, top_k: int) -> Annotated[Array, "N V"]:
+    if top_p >= 1 and not top_k:
+        return weights
+    top_k = min(top_k or weights.shape[-1], weights.shape[-1])
+    best, _ = jax.lax.top_k(weights, top_k)
+    kept = best.cumsum(-1) - best < top_p * best.sum(-1, keepdims=True) if top_p < 1 else True
+    return jnp.where(weights >= jnp.where(kept, best, jnp.inf).min(-1, keepdims=True), weights, 0)
+
+
+def _draw(weights: Annotated[Array, "N V"], uniform: Annotated[Array, "N 2"]) -> Annotated[Array, "N"]:
+    """Inverts the distribution function in two short steps: first a span of the vocabulary, then a token in it."""
+    spans = jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % _SPAN))).reshape(len(weights), -1, _SPAN)
+    span = _invert(spans.sum(-1), uniform[:, 0])
+    return span * _SPAN + _invert(jnp.take_along_axis(spans, span[:, None, None], axis=1)[:, 0], uniform[:, 1])
+
+
+def _invert(weights: Annotated[Array, "N C"], uniform: Annotated[Array, "N"]) -> Annotated[Array, "N"]:
+    running = weights.cumsum(-1)
+    # The last possible entry whose interval starts at or below the draw: rounding can never pick a zero weight.
+    reached = (weights > 0) & (running - weights <= uniform[:, None] * running[:, -1:])
+    first_possible = (weights > 0).argmax(-1, keepdims=True)
+    return jnp.where(reached, jnp.arange(weights.shape[1]), first_possible).max(-1).astype(jnp.int32)

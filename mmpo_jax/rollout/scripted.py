@@ -1,0 +1,76 @@
+"""Runs an agent on given replies instead of a model's: demonstrations, and a rehearsal at full length."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout.belief import Probe
+from mmpo_jax.rollout.blocks import Request
+from mmpo_jax.rollout.calls import Agent, Call, Memory, Problem
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.episodes import CallRecord
+from mmpo_jax.rollout.prompts import Reply
+from mmpo_jax.rollout.runner import check_fit
+from mmpo_jax.rollout.sampling import Sampling
+
+_REHEARSED_STEPS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Demonstration:
+    """What an agent's optional `demonstrate(problem)` method returns for the warm start."""
+
+    replies: Sequence[str]  # one for each call
+    probe_replies: Sequence[str] = ()  # one for each memory, or none
+
+
+class Script:
+    """A backend that gives the next of `replies`."""
+
+    def __init__(self, replies: Iterable[str], codec: Codec, context: int) -> None:
+        self.codec, self.context, self._replies = codec, context, iter(replies)
+
+    def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        records = []
+        for request in requests:
+            if (text := next(self._replies, None)) is None:
+                raise UserError("A demonstration has fewer replies than its agent makes calls. Give one for each.")
+            records.append(scripted_call(request, text, self.codec))
+        return records
+
+
+def scripted_call(request: Request, text: str, codec: Codec) -> CallRecord:
+    """The call in which the model wrote `text`, cut to the token budget as a sampled reply would be."""
+    ids = codec.encode_reply(text)[: None if request.choices else request.max_tokens]
+    return CallRecord(request.prompt, ids, np.zeros(len(ids), np.float32), 0.0, codec.reply(ids))
+
+
+def rehearse(agent: Agent, problem: Problem, probe: Probe | None, codec: Codec, context: int) -> None:
+    """Refuses a problem whose prompts outgrow the context when replies take their whole budget.
+
+    It follows the first steps only, and ends at an act, which may have effects.
+    """
+    filler = int(codec.encode_reply("x")[0])
+    steps, reply = agent(problem), None
+    for _ in range(_REHEARSED_STEPS):
+        try:
+            step = steps.send(reply)
+        except StopIteration:
+            return
+        if not isinstance(step, Call | Memory):
+            return
+        call = step if isinstance(step, Call) else probe and probe.call(problem, step.content)
+        if call:
+            try:
+                check_fit(Request(codec.encode(call.messages), call.max_tokens, choices=call.choices), codec, context)
+            except UserError as error:
+                raise UserError(f"Problem {problem.id!r}: {error}") from None
+        reply = _longest_reply(step, filler, codec) if isinstance(step, Call) else None
+
+
+def _longest_reply(call: Call, filler: int, codec: Codec) -> Reply:
+    if call.choices:
+        return codec.reply(codec.encode_reply(max(call.choices, key=len)))
+    return codec.reply(np.full(call.max_tokens, filler))

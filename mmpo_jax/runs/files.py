@@ -1,0 +1,52 @@
+"""JSON files that are whole or absent, whenever the process dies."""
+
+import json
+import math
+import os
+import pathlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mmpo_jax.errors import UserError
+
+
+def to_line(row: Mapping[str, Any]) -> str:
+    """Strict JSON, in which a non-finite number is null."""
+    return json.dumps(_finite(row), allow_nan=False, default=str) + "\n"
+
+
+def write_text(path: pathlib.Path, text: str, *, append: bool = False) -> None:
+    """Returns once the text is on disk. An append that dies leaves a last line with no newline."""
+    target = path if append else path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("a" if append else "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        target.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, then run the same command.") from error
+
+
+def write_lines(path: pathlib.Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(map(to_line, rows)))
+
+
+def read_lines(path: pathlib.Path) -> list[dict[str, Any]]:
+    """The whole lines of a file, if it exists."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            raise UserError(f"{path}, line {number} is not JSON. Mend or remove that line.") from error
+    return rows
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,47 @@
+"""Answer matching."""
+
+import collections
+import re
+import string
+from collections.abc import Iterable
+
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_VERDICTS = {"yes", "no", "noanswer"}
+
+
+def normalise(text: str) -> str:
+    """HotpotQA's normal form: lower case, no ASCII punctuation, no articles, single spaces."""
+    return " ".join(re.sub(r"\b(?:an?|the)\b", " ", text.lower().translate(_PUNCTUATION)).split())
+
+
+def qa_scores(prediction: str, answers: Iterable[str]) -> dict[str, float]:
+    """Exact match, token F1 and sub-EM (either string contains the other), each the best over `answers`.
+
+    An empty prediction scores 0, and a string that normalises to nothing neither wins nor gives a sub-EM.
+    """
+    golds = [normalise(answer) for answer in ([answers] if isinstance(answers, str) else answers) if prediction.strip()]
+    said = normalise(prediction)
+    return {
+        "em": float(said in golds),
+        "f1": max((_f1(said, gold) for gold in golds), default=0.0),
+        "sub_em": float(any(said and gold and (said in gold or gold in said) for gold in golds)),
+    }
+
+
+def last_boxed(text: str) -> str | None:
+    r"""What the last closed `\boxed{...}` holds, without a `\text{...}` around it."""
+    for opening in reversed(list(re.finditer(r"\\boxed\s*\{", text))):
+        depth = 1
+        for brace in re.compile("[{}]").finditer(text, opening.end()):
+            depth += 1 if brace[0] == "{" else -1
+            if not depth:
+                return re.sub(r"\\text\{([^{}]*)\}", r"\1", text[opening.end() : brace.start()]).strip()
+    return None
+
+
+def _f1(said: str, gold: str) -> float:
+    if said != gold and {said, gold} & _VERDICTS:
+        return 0.0
+    said_words, gold_words = collections.Counter(said.split()), collections.Counter(gold.split())
+    common = (said_words & gold_words).total()
+    return 2 * common / (said_words.total() + gold_words.total()) if common else 0.0

@@ -1,0 +1,108 @@
+"""RULER-HotpotQA: a question's own paragraphs among others from the same split, shuffled and numbered."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmpo_jax.config import Config
+from mmpo_jax.data import Document, Example
+from mmpo_jax.data.splits import load_splits
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Episode
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.scoring import qa_scores
+from mmpo_jax.tasks.interface import Evidence, Reading, Task
+
+# Prepared data is read from disk record by record, so the checks at the start look at this many.
+_CHECKED = 2000
+
+
+class Hotpot(Task):
+    def __init__(self, config: Config, codec: Codec) -> None:
+        self._codec, self._documents, self._chunk_tokens = codec, config.task.documents, config.task.chunk_tokens
+        self._splits, notes = load_splits(config.task)
+        self._checked = {
+            name: split.examples if isinstance(split.examples, list) else split.examples[:_CHECKED]
+            for name, split in self._splits.items()
+        }
+        self.generated = any(split.generated for split in self._splits.values())
+        for name, examples in self._checked.items():
+            for number, example in enumerate(examples, 1):
+                if not example.answers and ":" not in config.task.reward:
+                    raise UserError(
+                        f"{self._splits[name].source}, record {number}: it has no answer to score against. "
+                        "Add one, remove the record, or set task.reward to a function of your own."
+                    )
+            if bare := sum(not example.documents for example in examples):
+                notes.append(f"{bare} question(s) in {self._splits[name].source} have no documents of their own.")
+        if both := set.intersection(
+            *({example.question for example in examples} for examples in self._checked.values())
+        ):
+            notes.append(f"{len(both)} question(s) stand in both the training and the evaluation data.")
+        self.notes = notes
+
+    def size(self, split: str) -> int:
+        return len(self._splits[split].examples)
+
+    def problem(self, split: str, index: int, rng: np.random.Generator) -> Reading:
+        example = self._splits[split].examples[index]
+        documents = _own_documents(example, self._documents, rng)
+        others = _other_documents(self._splits[split].examples, set(example.documents), rng)
+        documents += itertools.islice(others, max(0, self._documents - len(documents)))
+        if len(documents) < self._documents:
+            raise UserError(
+                f"task.documents is {self._documents}, but {self._splits[split].source} has only {len(documents)} "
+                "different documents. Lower it, or give more data."
+            )
+        text, evidence = _lay_out([documents[i] for i in rng.permutation(len(documents))], example)
+        chunks = tuple(self._codec.split(text, self._chunk_tokens))
+        return Reading(
+            id=example.id, question=example.question, answers=example.answers, chunks=chunks, evidence=evidence
+        )
+
+    def score(self, episode: Episode) -> Mapping[str, float]:
+        return qa_scores(episode.answer, episode.problem.answers)
+
+    def describe(self, split: str) -> Mapping[str, Any]:
+        data = self._splits[split]
+        return {"source": data.source, "examples": len(data.examples), "fingerprint": data.fingerprint}
+
+    def longest(self, split: str) -> int:
+        return int(np.argmax([len(example.question) for example in self._checked[split]]))
+
+
+def _own_documents(example: Example, count: int, rng: np.random.Generator) -> list[Document]:
+    """The supporting documents always, and the example's others as far as there is room. All, if none is marked."""
+    own = list(dict.fromkeys(example.documents))
+    needed = [document for document in own if any(sentence in document.text for sentence in example.supporting)]
+    if not needed or not count:
+        return own
+    spare = [document for document in own if document not in needed]
+    return needed + [spare[i] for i in rng.permutation(len(spare))[: max(0, count - len(needed))]]
+
+
+def _other_documents(examples: Sequence[Example], seen: set[Document], rng: np.random.Generator) -> Iterator[Document]:
+    """Each unseen document once, in random order: one from each example in turn, so that no pool is ever built."""
+    unspent = rng.permutation(len(examples)).tolist()
+    while unspent:
+        visiting, unspent = unspent, []
+        for index in visiting:
+            if fresh := [document for document in examples[index].documents if document not in seen]:
+                seen.add(chosen := fresh[rng.integers(len(fresh))])
+                unspent.append(index)
+                yield chosen
+
+
+def _lay_out(documents: Sequence[Document], example: Example) -> tuple[str, tuple[Evidence, ...]]:
+    pieces, evidence, offset = [], dict[str, Evidence](), 0
+    for number, document in enumerate(documents, 1):
+        heading = f"Document {number}:\n{document.title}\n" if document.title else f"Document {number}:\n"
+        for sentence in example.supporting if document in example.documents else ():
+            if (found := document.text.find(sentence)) >= 0:
+                start = offset + len(heading) + found
+                evidence.setdefault(sentence, Evidence(document.title, start, start + len(sentence)))
+        pieces.append(heading + document.text)
+        offset += len(pieces[-1]) + 2
+    return "\n\n".join(pieces), tuple(sorted(evidence.values(), key=lambda item: item.start))

@@ -1,0 +1,22 @@
+"""Trains a memory agent. Run the same command again to resume.
+
+example: python -m mmpo_jax.train --config=configs/hotpot.py:smoke --config.steps=5
+"""
+
+from collections.abc import Sequence
+
+from mmpo_jax import cli
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.make_parser("train", __doc__)
+    parser.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME-HASH, from the config)")
+    with cli.command():
+        config, flags = cli.parse(parser, argv)
+        from mmpo_jax.training import train  # JAX is slow to import, so the flags are checked first
+
+        train(config, flags.workdir)
+
+
+if __name__ == "__main__":
+    main()

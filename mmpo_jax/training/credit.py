@@ -1,0 +1,101 @@
+"""From finished episodes to rewards, and from rewards to each turn's advantage."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.special
+
+from mmpo_jax import kernels
+from mmpo_jax.config import Config, resolve
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Episode
+from mmpo_jax.rollout.blocks import bucket
+from mmpo_jax.training.learner import Sample
+
+_turn_advantages = jax.jit(kernels.turn_advantages)
+_group_advantages = jax.jit(kernels.group_advantages, static_argnames="scale")
+
+
+def belief_entropy(episode: Episode) -> list[float]:
+    """MMPO's bonus for each turn, `sigmoid(-H)`."""
+    return scipy.special.expit(-np.array([turn.entropy for turn in episode.turns], float)).tolist()
+
+
+@dataclasses.dataclass(frozen=True)
+class Credit:
+    reward: Callable[[Episode], Any]
+    turn_bonus: Callable[[Episode], Any] | None = None  # None: every turn gets the outcome's advantage
+    alpha: float = 1.0
+    scale: bool = True
+    tie_floor: float = 0.0
+
+    @classmethod
+    def from_config(cls, config: Config, score_names: Sequence[str]) -> "Credit":
+        if config.task.reward == "sub_em":
+            raise UserError("task.reward cannot be sub_em, which a single letter would win. Use em or f1.")
+        scores = {name: lambda episode, name=name: episode.scores[name] for name in score_names if name != "sub_em"}
+        algorithm = config.algorithm
+        bonus = resolve("algorithm.turn_bonus", algorithm.turn_bonus, {"belief_entropy": belief_entropy})
+        return cls(
+            reward=resolve("task.reward", config.task.reward, scores),
+            turn_bonus=bonus if algorithm.name == "mmpo" else None,
+            alpha=algorithm.alpha,
+            scale=algorithm.name != "memagent",
+            tie_floor=algorithm.tie_floor,
+        )
+
+    def assign(self, groups: Sequence[Sequence[Episode]]) -> list[list[Sample]]:
+        """Sets the episodes' rewards and advantages, and returns each group's calls to train.
+
+        An episode counts once in its group's statistics, however many calls it made.
+        """
+        episodes = [episode for group in groups for episode in group]
+        shape = len(groups), len(groups[0])
+        for episode in episodes:
+            episode.reward = None if episode.failure is not None else self._reward(episode)
+        outcome = np.array([episode.reward for episode in episodes], np.float32).reshape(shape)
+        of_answer = np.asarray(_group_advantages(outcome, scale=self.scale)).ravel()
+        turns = np.array([len(episode.turns) for episode in episodes])
+        mask = np.arange(bucket(int(turns.max()))) < turns[:, None]
+        of_turn = mask * of_answer[:, None]
+        if self.turn_bonus:
+            bonus = np.zeros(mask.shape, np.float32)
+            for row, episode in enumerate(episodes):
+                if episode.reward is not None:
+                    bonus[row, : turns[row]] = self.alpha * _checked_bonus(self.turn_bonus(episode), episode)
+            by_group = _turn_advantages(
+                bonus.reshape(*shape, -1), outcome, mask.reshape(*shape, -1), tie_floor=self.tie_floor
+            )
+            of_turn = np.asarray(by_group).reshape(mask.shape)
+        for row, episode in enumerate(episodes):
+            episode.advantages = [*of_turn[row, : turns[row]].tolist(), float(of_answer[row])]
+        return [[sample for episode in group for sample in _samples(episode)] for group in groups]
+
+    def _reward(self, episode: Episode) -> float | None:
+        value = self.reward(episode)
+        try:
+            return None if value is None or not math.isfinite(value) else float(value)
+        except TypeError:
+            raise UserError(f"task.reward returned {value!r:.60}. Return a number, or None for no reward.") from None
+
+
+def _checked_bonus(bonus: Any, episode: Episode) -> np.ndarray:
+    try:
+        values = np.array(bonus, float)
+        if values.shape == (len(episode.turns),) and np.isfinite(values).all():
+            return values
+    except (TypeError, ValueError):
+        pass
+    raise UserError(
+        f"The turn bonus of problem {episode.problem.id!r} is {bonus!r:.80}. "
+        f"Make algorithm.turn_bonus return one finite number for each of its {len(episode.turns)} turns."
+    )
+
+
+def _samples(episode: Episode) -> list[Sample]:
+    trained = [call for call in episode.calls if call.trained and episode.reward is not None]
+    return [Sample(call, episode.advantages[call.turn]) for call in trained]

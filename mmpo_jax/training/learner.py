@@ -1,0 +1,111 @@
+"""Drives the update from the host: folds calls into micro-batches and adds up their gradients."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from mmpo_jax import kernels
+from mmpo_jax.models import Decoder
+from mmpo_jax.models.sharding import row_shards
+from mmpo_jax.models.weights import Tree
+from mmpo_jax.rollout import CallRecord
+from mmpo_jax.rollout.rescoring import micro_batches, score_rows
+from mmpo_jax.training import update
+from mmpo_jax.training.update import Objective, Optimizer, TrainState
+
+
+class Sample(NamedTuple):
+    call: CallRecord
+    advantage: float = 1.0
+
+
+class MiniBatch(NamedTuple):
+    """One optimiser step's work."""
+
+    rows: list[kernels.Rows]  # its micro-batches
+    tokens: int  # the loss's one denominator: all sampled tokens, those of skipped groups too
+    tokens_dense: int  # what its calls would take as separate sequences
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    model: Decoder
+    frozen: Tree
+    objective: Objective
+    optimizer: Optimizer
+    row_tokens: int = 2048  # each device's token budget in a micro-batch; a longer call still gets a row
+    importance_cap: float = 0.0
+
+    def start(self, trained: Tree) -> TrainState:
+        return update.start(self.model, self.optimizer, trained, keep_reference=self.objective.kl > 0)
+
+    def fold(self, groups: Sequence[Sequence[Sample]]) -> MiniBatch:
+        groups = [group for group in groups if group]
+        tokens = sum(len(sample.call.ids) for group in groups for sample in group)
+        if not self.objective.kl:
+            # A group with no advantage has no gradient. One stays if all are so, to measure the log-probability gap.
+            groups = [group for group in groups if any(sample.advantage for sample in group)] or groups[:1]
+        calls = [sample.call for group in groups for sample in group]
+        lengths = [len(call.prompt) + len(call.ids) for call in calls]
+        rows = kernels.pack(
+            [call.prompt for call in calls],
+            [call.ids for call in calls],
+            max([self.row_tokens, *lengths]),
+            advantages=[sample.advantage for group in groups for sample in group],
+            old_logprobs=[call.logprobs for call in calls],
+        )
+        return MiniBatch(list(micro_batches(rows, row_shards(self.model.mesh))), tokens, sum(lengths))
+
+    def gradients(
+        self, state: TrainState, batch: MiniBatch, sampled: MiniBatch | None = None
+    ) -> tuple[Tree, dict[str, float]]:
+        """The gradient and statistics of `batch`. If it was reweighed, `sampled` is what it was before."""
+        gradients, results = optax.tree.zeros_like(state.trained), []
+        for rows in batch.rows:
+            gradients, *result = update.accumulate(
+                self.model, self.objective, gradients, state, self.frozen, rows, np.float32(batch.tokens)
+            )
+            results.append(result)
+        totals, gaps = collections.defaultdict[str, float](float), []
+        for rows, (stats, logprobs) in zip((sampled or batch).rows, jax.device_get(results), strict=True):
+            gaps.append(np.abs(logprobs - rows.old_logprob)[rows.mask])
+            for name, value in stats.items():
+                totals[name] += float(value)
+        return gradients, {**totals, "logprob_gap": float(np.concatenate(gaps).mean())}
+
+    def step(
+        self, state: TrainState, mini_batches: Sequence[Sequence[Sequence[Sample]]], learning_rate: float
+    ) -> tuple[TrainState, dict[str, float]]:
+        """One optimiser step for each mini-batch, a list of groups, that has a token to train. Consumes `state`."""
+        sampled = [batch for batch in map(self.fold, mini_batches) if batch.tokens]
+        batches = [self._reweigh(state, batch) for batch in sampled] if self.importance_cap else sampled
+        results = []
+        for batch, as_sampled in zip(batches, sampled, strict=True):
+            gradients, stats = self.gradients(state, batch, as_sampled)
+            state, norm = update.apply(self.model, self.optimizer, state, gradients, np.float32(learning_rate))
+            del gradients  # or two sets would be alive during the next mini-batch
+            results.append({**stats, "grad_norm": float(norm)})
+        results = results or [dict.fromkeys(("loss", "grad_norm", "logprob_gap"), np.nan)]  # nothing to train: a skip
+        return state, {
+            **{name: float(np.mean([result[name] for result in results])) for name in results[0]},
+            "logprob_gap": results[0]["logprob_gap"],  # later mini-batches have moved away from the sampler on purpose
+            "skipped_updates": sum(not np.isfinite(result["grad_norm"]) for result in results),
+            "learning_rate": learning_rate,
+            "tokens_trained": sum(batch.tokens for batch in batches),
+            "tokens_dense": sum(batch.tokens_dense for batch in batches),
+            "tokens_folded": sum(int(rows.length.sum()) for batch in batches for rows in batch.rows),
+        }
+
+    def _reweigh(self, state: TrainState, batch: MiniBatch) -> MiniBatch:
+        """Measures PPO's ratio from the trainer's own log-probabilities, and weighs tokens by trainer over sampler."""
+        reweighed = []
+        for rows in batch.rows:
+            own = np.asarray(score_rows(self.model, self.frozen | state.trained, rows, self.objective.temperature)[0])
+            weight = np.exp(np.minimum(own - rows.old_logprob, np.log(self.importance_cap)), dtype=np.float32)
+            reweighed.append(rows._replace(advantage=rows.advantage * weight, old_logprob=own))
+        return batch._replace(rows=reweighed)

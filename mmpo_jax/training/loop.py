@@ -1,0 +1,151 @@
+"""A whole run, from wherever its folder left off."""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from mmpo_jax.config import Config
+from mmpo_jax.errors import Interrupted, UserError
+from mmpo_jax.runs import checkpoints, trajectories
+from mmpo_jax.runs.folder import claim
+from mmpo_jax.runs.metrics import Metrics
+from mmpo_jax.runs.position import Position
+from mmpo_jax.runs.record import default_folder
+from mmpo_jax.training import interrupts
+from mmpo_jax.training.display import Display
+from mmpo_jax.training.experiment import Experiment, build
+from mmpo_jax.training.trainer import Trainer
+from mmpo_jax.training.warm_start import Teacher
+
+_NON_FINITE = "the gradient is not finite. Start a new run with a lower learning rate, or with model.dtype=float32."
+_NOTHING_TO_TRAIN = "no episode has a reward and a sampled token. See `failure` in trajectories/, and task.reward."
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    workdir: pathlib.Path
+    metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
+
+
+def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Result:
+    """Evaluates, warm-starts and trains by RL up to `config.steps`. Resumes the run that `workdir` holds, if any."""
+    if "://" in str(workdir):
+        raise UserError(f"The run folder {workdir} is not a local path. Give a local or mounted folder.")
+    use_compile_cache(config.compile_cache)
+    experiment = build(config)
+    notes, warm_steps = list(experiment.task.notes), config.warm_start.steps
+    if warm_steps and not Teacher(experiment).can_teach():
+        warm_steps = 0
+        notes.append(
+            "The warm start is skipped: the agent has no demonstrations for this data (the overwrite agent needs "
+            "supporting sentences). Set warm_start.transcripts to warm-start from your own."
+        )
+    record = experiment.record()
+    folder = default_folder(record) if workdir is None else pathlib.Path(workdir).expanduser()
+    with claim(folder, record), interrupts.deferred() as check_signals:
+        display = Display(config.task.headline, generated=experiment.task.generated)
+        display.opening(record, notes)
+        run = _Run(experiment, folder, warm_steps, display, check_signals)
+        with contextlib.closing(run.metrics):
+            try:
+                run.finish()
+            except Interrupted:
+                run.save()
+                raise
+        examples = trajectories.read(folder, f"eval_{run.position.label}")
+        display.closing(list(run.metrics.evaluations.values()), examples, folder)
+    return Result(folder, run.metrics.rows)
+
+
+def use_compile_cache(folder: str) -> None:
+    """Keeps compiled programs for the next start, unless JAX already has a place for them."""
+    if folder and not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", os.path.expanduser(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+class _Run:
+    """Each step logs, then saves, then evaluates. So a checkpoint lacks no row but its own evaluation."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: pathlib.Path,
+        warm_steps: int,
+        display: Display,
+        check_signals: Callable[[], None],
+    ) -> None:
+        self.config, self.task, self.folder, self.warm_steps = experiment.config, experiment.task, folder, warm_steps
+        self.display, self.check_signals = display, check_signals
+        self.labels = {"generated_data": True} if self.task.generated else {}
+        self.trainer = Trainer(experiment, check_signals)
+        self.position, self.skipped_in_a_row = Position(), 0
+        if saved := checkpoints.finished(folder):
+            self._restore(saved[-1])
+        self.saved = self.position
+        self.metrics = Metrics(folder, self.position, self.labels)
+
+    def finish(self) -> None:
+        config = self.config
+        self._evaluate_if_due()
+        for step in (bar := self.display.bar("warm start", self.position.warm_step, self.warm_steps)):
+            self.check_signals()
+            row = self.trainer.warm_step(step)
+            bar.set_postfix(loss=f"{row['warm_start/loss']:.3f}", refresh=False)
+            self._advance(Position(0, step), row, row["warm_start/skipped_updates"], last=step == self.warm_steps)
+        for step in (bar := self.display.bar(config.algorithm.name, self.position.step, config.steps)):
+            profiled = step == config.profile_step
+            with jax.profiler.trace(self.folder / "tensorboard") if profiled else contextlib.nullcontext():
+                row, groups = self.trainer.rl_step(step)
+            bar.set_postfix(reward=f"{row['reward']:.3f}", refresh=False)
+            self.display.advise(
+                step, row, [episode.failure for group in groups for episode in group if episode.failure]
+            )
+            position = Position(step, self.warm_steps)
+            if config.saved_groups:
+                trajectories.write(self.folder, position.label, groups[: config.saved_groups], self.labels)
+            self._advance(position, row, row["skipped_updates"], last=step == config.steps)
+
+    def save(self) -> None:
+        if self.saved != self.position:
+            progress = {"task": self.task.state, "skipped_in_a_row": self.skipped_in_a_row}
+            checkpoints.save(
+                self.folder, self.position, vars(self.trainer.state), progress, self.config.keep_checkpoints
+            )
+            self.saved = self.position
+
+    def _restore(self, path: pathlib.Path) -> None:
+        progress = checkpoints.read_progress(path)
+        self.position, self.task.state = Position.of(progress), progress["task"]
+        self.skipped_in_a_row = progress["skipped_in_a_row"]
+        if self.position.step:
+            self.trainer.begin_rl()
+        self.trainer.state = self.trainer.state.replace(**checkpoints.restore(path, vars(self.trainer.state)))
+        self.display.say(f"resuming from {path}")
+        if self.position.step > self.config.steps:
+            self.display.say(f"note: this run is already past steps={self.config.steps}, so it is left as it is.")
+
+    def _advance(self, position: Position, row: Mapping[str, float], skipped: float, *, last: bool) -> None:
+        self.position = position
+        self.metrics.add(position, row)
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        if self.skipped_in_a_row >= self.config.learner.max_skipped:
+            cause = _NON_FINITE if row.get("tokens_trained", True) else _NOTHING_TO_TRAIN
+            raise UserError(f"{self.skipped_in_a_row} steps in a row, up to {position.label}, skipped updates: {cause}")
+        if last or (position.step or position.warm_step) % self.config.checkpoint_every == 0:
+            self.save()
+        self._evaluate_if_due()
+
+    def _evaluate_if_due(self) -> None:
+        (step, warm_step), every = self.position, self.config.eval.every
+        due = step >= self.config.steps or (every and step % every == 0) if step else warm_step in (0, self.warm_steps)
+        if due and self.position not in self.metrics.evaluations:
+            row, groups = self.trainer.evaluate()
+            trajectories.write(self.folder, f"eval_{self.position.label}", groups, self.labels)
+            self.metrics.add(self.position, row)
+            self.display.evaluation(self.metrics.rows[-1])

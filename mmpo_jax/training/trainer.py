@@ -1,0 +1,167 @@
+"""A policy in training, and the three things done with it: a warm-start step, an RL step and an evaluation."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.evaluation import heldout
+from mmpo_jax.models import init_lora
+from mmpo_jax.models.weights import Tree
+from mmpo_jax.rollout import Episode, Problem
+from mmpo_jax.rollout.engine import Engine
+from mmpo_jax.rollout.runner import run_episodes
+from mmpo_jax.rollout.sampling import Sampling
+from mmpo_jax.training import batches
+from mmpo_jax.training.experiment import Experiment
+from mmpo_jax.training.learner import Learner
+from mmpo_jax.training.update import Objective, Optimizer
+from mmpo_jax.training.warm_start import Teacher
+
+Groups = list[list[Episode]]
+
+
+class Trainer:
+    def __init__(self, experiment: Experiment, before_round: Callable[[], None] = lambda: None) -> None:
+        """Reads the weights. `before_round` may raise to abandon a step; the state is then as before it."""
+        self.experiment, self._before_round = experiment, before_round
+        config, model, algorithm = experiment.config, experiment.model, experiment.config.algorithm
+        frozen: Tree = {}
+        if config.model.lora_rank:
+            frozen = experiment.source.weights(model, model.dtype)
+            trained = {
+                "lora": init_lora(jax.random.key(config.seed), model.architecture, config.model.lora_rank, model.mesh)
+            }
+        else:
+            trained = experiment.source.weights(model, "float32")
+        optimizer, row_tokens = (
+            Optimizer(config.learner.clip_norm, config.learner.weight_decay),
+            config.learner.row_tokens,
+        )
+        objective = Objective(
+            temperature=config.rollout.temperature,
+            clip_low=algorithm.clip_low,
+            clip_high=algorithm.clip_high,
+            dual_clip=algorithm.dual_clip or None,
+            kl=algorithm.kl,
+        )
+        self._supervised = Learner(model, frozen, Objective(supervised=True), optimizer, row_tokens)
+        self._reinforced = Learner(model, frozen, objective, optimizer, row_tokens, algorithm.importance_cap)
+        self.learner = self._supervised
+        self.state = self.learner.start(trained)
+
+    def begin_rl(self) -> None:
+        """Once: resets the optimiser, and fixes the reference policy as the warm start left it."""
+        if self.learner is self._supervised:
+            trained = self.state.trained
+            del self.state  # frees the old moments before the new ones exist
+            self.learner = self._reinforced
+            self.state = self.learner.start(trained)
+
+    def warm_step(self, step: int) -> dict[str, float]:
+        started, options = time.perf_counter(), self.experiment.config.warm_start
+        # Linear decay: the last steps settle the weights that RL starts from.
+        learning_rate = options.learning_rate * min(1, 2 * (options.steps + 1 - step) / options.steps)
+        self.state, stats = self.learner.step(self.state, [[Teacher(self.experiment).samples(step)]], learning_rate)
+        del stats["logprob_gap"]  # nothing was sampled
+        return {
+            f"warm_start/{name}": value for name, value in {**stats, "seconds": time.perf_counter() - started}.items()
+        }
+
+    def rl_step(self, step: int) -> tuple[dict[str, float], Groups]:
+        self.begin_rl()
+        experiment, config, started = self.experiment, self.experiment.config, time.perf_counter()
+        seconds: dict[str, float] = {}
+        with _phase("rollout", seconds):
+            engine = self.engine()
+            problems = batches.problems(experiment.task, config.algorithm.problems, (config.seed, 0), step)
+            sampling = Sampling(config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
+            groups = self._play(
+                engine, problems, sampling, config.algorithm.group_size, (batches.Stream.ROLLOUT, config.seed, step)
+            )
+        if experiment.credit.turn_bonus:
+            self._before_round()
+            with _phase("probe", seconds):
+                experiment.probe.measure(groups, engine)
+        del engine  # its copy of the weights makes room for the update
+        self._before_round()
+        with _phase("update", seconds):
+            samples = experiment.credit.assign(groups)
+            mini_batches = batches.mini_batches(samples, config.algorithm.mini_batches, config.seed, step)
+            learning_rate = config.learner.learning_rate * min(1, step / max(config.learner.warmup_steps, 1))
+            self.state, stats = self.learner.step(self.state, mini_batches, learning_rate)
+        experiment.task.observe([episode for group in groups for episode in group])
+        return {**stats, **_statistics(groups), "seconds": time.perf_counter() - started, **seconds}, groups
+
+    def evaluate(self) -> tuple[dict[str, float], Groups]:
+        config, started = self.experiment.config, time.perf_counter()
+        sampling = Sampling(config.eval.temperature, config.eval.top_p)
+        groups = self._play(
+            self.engine(), self.experiment.heldout, sampling, 1, (batches.Stream.EVALUATION, config.seed)
+        )
+        summary = heldout.summarise([episode for (episode,) in groups], config.task.headline)
+        return {**summary, "eval/seconds": time.perf_counter() - started}, groups
+
+    def engine(self) -> Engine:
+        experiment, config = self.experiment, self.experiment.config
+        return Engine(
+            experiment.model,
+            self.learner.frozen | self.state.trained,
+            experiment.codec,
+            max_rows=config.rollout.max_rows,
+            row_tokens=config.learner.row_tokens,
+            context=experiment.context,
+        )
+
+    def _play(
+        self, engine: Engine, problems: Sequence[Problem], sampling: Sampling, group_size: int, seed: tuple[int, ...]
+    ) -> Groups:
+        groups = run_episodes(
+            self.experiment.agent,
+            problems,
+            engine,
+            sampling,
+            group_size=group_size,
+            seed=seed,
+            act_seconds=self.experiment.config.rollout.act_seconds,
+            before_round=self._before_round,
+        )
+        for group in groups:
+            for episode in group:
+                heldout.score(self.experiment.task, episode)
+        return groups
+
+
+@contextlib.contextmanager
+def _phase(name: str, seconds: dict[str, float]) -> Iterator[None]:
+    started = time.perf_counter()
+    with jax.profiler.TraceAnnotation(name):
+        yield
+    seconds[f"seconds/{name}"] = time.perf_counter() - started
+
+
+def _mean(values: Sequence[float]) -> float:
+    return float(np.mean(values)) if values else np.nan
+
+
+def _statistics(groups: Groups) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group]
+    calls = [call for episode in episodes for call in episode.calls]
+    beliefs = [
+        {"belief_entropy": turn.entropy} for episode in episodes for turn in episode.turns if turn.entropy is not None
+    ]
+    return {
+        "reward": _mean([episode.reward for episode in episodes if episode.reward is not None]),
+        "varied_share": _mean([len({episode.reward for episode in group} - {None}) > 1 for group in groups]),
+        **heldout.means(beliefs),
+        "entropy": _mean([call.entropy for call in calls]),
+        "truncated_share": _mean([call.reply.truncated for call in calls]),
+        "failed_episodes": sum(episode.failure is not None for episode in episodes),
+        "missing_rewards": sum(episode.failure is None and episode.reward is None for episode in episodes),
+        **{
+            f"train/{name}": value for name, value in heldout.means([{**e.stats, **e.scores} for e in episodes]).items()
+        },
+    }

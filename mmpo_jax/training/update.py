@@ -1,0 +1,113 @@
+"""The compiled update: a micro-batch's gradient, and the optimiser step."""
+
+import dataclasses
+import functools
+from typing import Annotated, Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import optax
+
+from mmpo_jax import kernels
+from mmpo_jax.kernels.arrays import Array, Scalar
+from mmpo_jax.kernels.losses import masked_mean
+from mmpo_jax.models import Decoder
+from mmpo_jax.models.sharding import like_weights
+from mmpo_jax.models.weights import Tree
+from mmpo_jax.rollout.rescoring import score_rows
+
+
+@flax.struct.dataclass
+class TrainState:
+    """The model's variables are `frozen | trained`, and the reference policy's are `frozen | reference`."""
+
+    trained: Tree  # float32: the adapters, or all weights
+    optimizer: Any
+    reference: Tree | None = None  # `trained` as RL found it; kept only for a KL term
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    supervised: bool = False
+    temperature: float = 1.0
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = None
+    kl: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """AdamW. The learning rate comes with each step, so no schedule depends on the length of the run."""
+
+    clip_norm: float = 1.0
+    weight_decay: float = 0.0
+
+    @property
+    def transform(self) -> optax.GradientTransformation:
+        clip, decay = optax.clip_by_global_norm(self.clip_norm), optax.add_decayed_weights(self.weight_decay)
+        return optax.chain(clip, optax.scale_by_adam(), decay)
+
+
+def loss(
+    model: Decoder,
+    objective: Objective,
+    trained: Tree,
+    frozen: Tree,
+    reference: Tree | None,
+    rows: kernels.Rows,
+    tokens: Scalar,
+) -> tuple[Scalar, tuple[dict[str, Scalar], Annotated[Array, "R E"]]]:
+    """These rows' share of the loss and statistics of an update of `tokens` tokens, and their log-probabilities."""
+    mask, old, advantage = map(jnp.asarray, (rows.mask, rows.old_logprob, rows.advantage))
+    logprobs, _ = score_rows(model, frozen | trained, rows, objective.temperature)
+    if objective.supervised:
+        total = masked_mean(-logprobs, mask, tokens)
+        return total, ({"loss": total}, logprobs)
+    clips = {"clip_low": objective.clip_low, "clip_high": objective.clip_high, "dual_clip": objective.dual_clip}
+    total = kernels.clipped_loss(logprobs, old, advantage, mask, denominator=tokens, **clips)  # type: ignore[arg-type]
+    change = jnp.expm1(logprobs - old)
+    clipped = jnp.where(advantage < 0, change < -objective.clip_low, (advantage > 0) & (change > objective.clip_high))
+    stats = {"clipped_share": masked_mean(clipped.astype(jnp.float32), mask, tokens)}
+    if reference is not None:
+        reference_logprobs, _ = score_rows(model, frozen | reference, rows, objective.temperature)
+        stats["kl"] = kernels.kl(logprobs, reference_logprobs, mask, denominator=tokens)
+        total += objective.kl * stats["kl"]
+    return total, ({"loss": total, **stats}, logprobs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="gradients")
+def accumulate(
+    model: Decoder,
+    objective: Objective,
+    gradients: Tree,
+    state: TrainState,
+    frozen: Tree,
+    rows: kernels.Rows,
+    tokens: Scalar,
+) -> tuple[Tree, dict[str, Scalar], Annotated[Array, "R E"]]:
+    differentiate = jax.grad(loss, argnums=2, has_aux=True)
+    new, (stats, logprobs) = differentiate(model, objective, state.trained, frozen, state.reference, rows, tokens)
+    return like_weights(model.architecture, model.mesh, optax.tree.add(gradients, new)), stats, logprobs
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
+def apply(
+    model: Decoder, optimizer: Optimizer, state: TrainState, gradients: Tree, learning_rate: Scalar
+) -> tuple[TrainState, Scalar]:
+    """The next state and the gradient's norm. If the norm is not finite, nothing changes."""
+    norm = optax.tree.norm(gradients)
+    updates, moments = optimizer.transform.update(gradients, state.optimizer, state.trained)
+    stepped = optax.tree.add_scale(state.trained, -learning_rate, updates), moments
+    trained, moments = optax.tree.where(jnp.isfinite(norm), stepped, (state.trained, state.optimizer))
+    return like_weights(model.architecture, model.mesh, TrainState(trained, moments, state.reference)), norm
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="keep_reference", donate_argnames="trained")
+def start(model: Decoder, optimizer: Optimizer, trained: Tree, *, keep_reference: bool) -> TrainState:
+    """A fresh optimiser for these weights."""
+    reference = jax.tree.map(lambda weight: jnp.array(weight, model.dtype), trained) if keep_reference else None
+    return like_weights(
+        model.architecture, model.mesh, TrainState(trained, optimizer.transform.init(trained), reference)
+    )
