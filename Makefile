@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: run test lint install
+.PHONY: run test lint faults install
 
 run: $(READY)
 	$(BIN)/python -m mmpo_jax.train --config=configs/hotpot.py $(ARGS)
@@ -16,6 +16,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+faults: $(READY)
+	$(BIN)/python -m tests.faults
 
 install: $(READY)
 

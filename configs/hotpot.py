@@ -3,7 +3,7 @@
     python -m mmpo_jax.train --config=configs/hotpot.py[:preset]
 
 The default warm-starts SmolLM2-135M with LoRA and takes a few MMPO steps, in under 10 minutes and 8 GB on two cores.
-Expect the warm start to raise held-out F1; so few RL steps show the machinery, not a gain.
+Expect the warm start to teach the format. So few steps and questions show the machinery, not a gain in F1.
 
     smoke      a few steps of a tiny model on generated questions, with no download
     small      Qwen2.5-0.5B with LoRA, for a Colab GPU or TPU

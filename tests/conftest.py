@@ -14,3 +14,16 @@ def real_data():
     if not folder:
         pytest.skip("MMPO_TEST_DATA is not set")
     return pathlib.Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """One cache for all workers and the commands they launch, and not the user's own."""
+    import jax
+
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    settings = {"jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", str(folder))}
+    for name, value in (settings | {"jax_persistent_cache_min_compile_time_secs": 0}).items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)

@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_collections
+
 from mmpo_jax.config.schema import Config, check, flatten, is_option
 from mmpo_jax.errors import UserError, suggest
 
@@ -36,7 +38,7 @@ def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     except Exception as error:
         lines = [f", line {at.lineno}" for at in traceback.extract_tb(error.__traceback__) if at.filename == str(path)]
         raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
-    if not isinstance(config, Config):
+    if not isinstance(config, ml_collections.ConfigDict):
         raise UserError(f"get_config() in {path} must return a config. Start from mmpo_jax.config.defaults().")
     if config.get("name") == "run":
         config.name = "-".join(filter(None, [path.stem, preset]))
@@ -78,8 +80,8 @@ def _override(config: Config, key: str, value: Any) -> None:
     current = known.get(key)
     try:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        with config.unlocked():
-            config[key] = _parse(value, current) if isinstance(value, str) else value
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = _parse(value, current) if isinstance(value, str) else value
     except (TypeError, ValueError, KeyError):
         kind = {bool: "true or false", int: "a whole number", float: "a number"}.get(type(current))
         raise UserError(f"{key} cannot be {value!r}. Give {kind or f'a value like {current!r}'}.") from None

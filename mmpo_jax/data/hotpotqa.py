@@ -27,6 +27,7 @@ class MmpoHotpotQa(tfds.core.GeneratorBasedBuilder):
     """The distractor setting. Features are flat, because nested sequences make TFDS import TensorFlow."""
 
     VERSION = tfds.core.Version("1.0.0")
+    shards: dict[str, list[str]]  # each split's parquet files
 
     def _info(self) -> Any:
         texts = {name: tfds.features.Text() for name in ("id", "question", "extra")}
@@ -43,7 +44,7 @@ class MmpoHotpotQa(tfds.core.GeneratorBasedBuilder):
         )
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-        return {split: self._generate_examples(split, files) for split, files in _download().items()}
+        return {split: self._generate_examples(split, files) for split, files in self.shards.items()}
 
     def _generate_examples(self, split: str, files: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
         count, hashes = 0, []
@@ -76,7 +77,9 @@ def load_hotpotqa(split: str) -> Prepared:
     folder = pathlib.Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
     with filelock.FileLock(folder / "mmpo_hotpot_qa.lock"):
         builder = MmpoHotpotQa(data_dir=folder, file_format="array_record")
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        if not builder.is_prepared():
+            builder.shards = _download()
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     return Prepared(builder, split)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ _USED_KEYS = {"id", "_id", "question", "supporting_facts", *_ANSWER_KEYS, *_DOCU
 
 def read_qa(path: str | os.PathLike[str]) -> Sequence[Example]:
     """Every record of a file, or a `UserError` that names the first one that cannot be read."""
-    examples = []
+    examples: list[Example] = []
     for place, record in read_records(path):
         try:
             examples.append(_example(record, default_id=str(len(examples))))
@@ -105,7 +106,7 @@ def _text(value: Any, what: str) -> str:
         return str(int(value))
     if not isinstance(value, str | int | float):
         raise _Malformed(f"{what} is {value!r:.40}, not text")
-    return str(value)
+    return unicodedata.normalize("NFC", str(value))
 
 
 def _join(sentences: Sequence[str]) -> str:

@@ -31,7 +31,7 @@ def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
             "eval": _split(examples[kept:], f"the last {len(examples) - kept} of {task.train_data}"),
         }, ["task.eval_data is not set, so the last tenth of task.train_data is held out."]
     missing = {name: split for name, split in {"train": "train", "eval": "validation"}.items() if name not in splits}
-    notes = []
+    notes: list[str] = []
     if missing and task.source == "hotpotqa":
         from mmpo_jax.data import hotpotqa  # TFDS is slow to import
 

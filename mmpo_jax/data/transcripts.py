@@ -1,6 +1,7 @@
 """Reads chat transcripts for the warm start: records of the form {"messages": [{"role", "content"}, ...]}."""
 
 import os
+import unicodedata
 from typing import Any
 
 from mmpo_jax.data.records import plain_key, read_records
@@ -24,7 +25,7 @@ def read_transcripts(path: str | os.PathLike[str]) -> list[Transcript]:
                 raise UserError(
                     f"{place}: message {number} has the role {role!r}. Use system, user, assistant or tool."
                 )
-            transcript.append((plain_key(role), content))
+            transcript.append((plain_key(role), unicodedata.normalize("NFC", content)))
         if all(role != "assistant" for role, _ in transcript[1:]):
             raise UserError(f"{place}: it has no assistant message to learn after its prompt. Add one or remove it.")
         transcripts.append(transcript)

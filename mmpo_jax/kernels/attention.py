@@ -125,8 +125,8 @@ def _backward(
         d_q, d_keys, d_values = lax.fori_loop(column, stops[column], add_queries, start)
         return d_q, (d_keys, d_values)
 
-    d_q, (d_k, d_v) = lax.scan(key_block, jnp.zeros_like(q), jnp.arange(q.shape[0]))
-    return d_q, d_k, d_v
+    d_q, d_keys_and_values = lax.scan(key_block, jnp.zeros_like(q), jnp.arange(q.shape[0]))
+    return d_q, *d_keys_and_values
 
 
 @jax.custom_vjp

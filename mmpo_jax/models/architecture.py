@@ -65,3 +65,23 @@ class Architecture:
             )
         except KeyError as error:
             raise UserError(f"The config.json of model {name!r} lacks {error}. Save the model again.") from None
+
+    def to_hub_config(self) -> dict[str, Any]:
+        family = "qwen3" if self.qk_norm else "qwen2" if self.biased == ("q", "k", "v") else "llama"
+        return {
+            "architectures": [f"{family.title()}ForCausalLM"],
+            "model_type": family,
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_width,
+            "max_position_embeddings": self.max_positions,
+            "rms_norm_eps": self.norm_epsilon,
+            "tie_word_embeddings": self.tied,
+            "attention_bias": "o" in self.biased,
+            "mlp_bias": "up" in self.biased,
+            **self.rope.to_hub_config(),
+        }

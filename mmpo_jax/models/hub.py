@@ -8,7 +8,7 @@ import os
 import pathlib
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.utils
 import jax
 import jax.numpy as jnp
 import numpy as np

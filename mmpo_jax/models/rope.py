@@ -51,6 +51,16 @@ class Rope:
                 return cls(theta, kind, factor, trained, stated.get("beta_slow", 1), stated.get("beta_fast", 32), gain)
         raise UserError(f"Model {name!r} has rope_type {kind!r}. Choose one with default, linear, llama3 or yarn.")
 
+    def to_hub_config(self) -> dict[str, Any]:
+        """In the older spelling, which every version of transformers reads."""
+        trained = {"original_max_position_embeddings": self.trained_positions}
+        limits = {
+            "llama3": {**trained, "low_freq_factor": self.slow, "high_freq_factor": self.fast},
+            "yarn": {**trained, "beta_slow": self.slow, "beta_fast": self.fast, "attention_factor": self.gain},
+        }
+        scaling = {"rope_type": self.kind, "factor": self.factor, **limits.get(self.kind, {})}
+        return {"rope_theta": self.theta, "rope_scaling": None if self.kind == "default" else scaling}
+
     @property
     def reach(self) -> int:
         """The context that YaRN stretches to, which configs leave out of `max_position_embeddings`."""

@@ -72,7 +72,7 @@ def describe_lora(architecture: Architecture, rank: int) -> Tree:
 def initialise(key: Array, description: Any) -> Any:
     """A first value for each `Weight` in a tree."""
     weights, structure = jax.tree.flatten(description)
-    return structure.unflatten([weight.initial(jax.random.fold_in(key, i)) for i, weight in enumerate(weights)])
+    return jax.tree.unflatten(structure, [w.initial(jax.random.fold_in(key, i)) for i, w in enumerate(weights)])
 
 
 def cast(tree: Tree, dtype: str) -> Tree:

@@ -61,7 +61,7 @@ class Codec:
         ids = self._encode("".join(map(self._spell, parts)))
         replies = [part.ids for part in parts if isinstance(part, Reply)]
         pieces, start = [], 0
-        for mark, reply in zip(np.flatnonzero(ids == self._reply_id), replies, strict=True):
+        for mark, reply in zip(np.flatnonzero(ids == self._reply_id).tolist(), replies, strict=True):
             pieces += [self._true_id[ids[start:mark]], np.asarray(reply, np.int32)]
             start = mark + 1
         return np.concatenate([*pieces, self._true_id[ids[start:]]])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -52,7 +52,7 @@ def prefill(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _keys_and_values(model: Decoder, variables: Tree, *forests: Annotated[HostArray, "N T"]) -> tuple[Array, Array]:
+def _keys_and_values(model: Decoder, variables: Tree, *forests: Annotated[HostArray, "N T"]) -> Any:
     return model.apply(variables, *forests, method="forest")[1]
 
 

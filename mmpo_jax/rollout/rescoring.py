@@ -23,7 +23,7 @@ def score_rows(
     """The log-probability and entropy at each loss entry. Only those positions reach the vocabulary."""
     hidden, _ = model.apply(variables, rows.tokens, rows.positions, rows.subtree_end, method="forest")
     predicting = jnp.take_along_axis(hidden, rows.slot[..., None], axis=1).reshape(rows.slot.size, -1)
-    logprobs, entropy = logprobs_and_entropy(predicting, unembedding(variables), rows.target.ravel(), temperature)
+    logprobs, entropy = logprobs_and_entropy(predicting, unembedding(variables), jnp.ravel(rows.target), temperature)
     return logprobs.reshape(rows.slot.shape), entropy.reshape(rows.slot.shape)
 
 

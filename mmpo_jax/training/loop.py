@@ -20,6 +20,7 @@ from mmpo_jax.training import interrupts
 from mmpo_jax.training.display import Display
 from mmpo_jax.training.experiment import Experiment, build
 from mmpo_jax.training.trainer import Trainer
+from mmpo_jax.training.update import TrainState
 from mmpo_jax.training.warm_start import Teacher
 
 _NON_FINITE = "the gradient is not finite. Start a new run with a lower learning rate, or with model.dtype=float32."
@@ -64,7 +65,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
 
 def use_compile_cache(folder: str) -> None:
     """Keeps compiled programs for the next start, unless JAX already has a place for them."""
-    if folder and not jax.config.jax_compilation_cache_dir:
+    if folder and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", os.path.expanduser(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
@@ -125,7 +126,7 @@ class _Run:
         self.skipped_in_a_row = progress["skipped_in_a_row"]
         if self.position.step:
             self.trainer.begin_rl()
-        self.trainer.state = self.trainer.state.replace(**checkpoints.restore(path, vars(self.trainer.state)))
+        self.trainer.state = TrainState(**checkpoints.restore(path, vars(self.trainer.state)))
         self.display.say(f"resuming from {path}")
         if self.position.step > self.config.steps:
             self.display.say(f"note: this run is already past steps={self.config.steps}, so it is left as it is.")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import heldout
 from mmpo_jax.models import init_lora
 from mmpo_jax.models.weights import Tree

@@ -1,0 +1,197 @@
+"""Puts known faults of RL trainers back, one at a time, in a copy of the tree, and checks that a test then fails.
+
+Run it with `make faults`. The default tests check only that each edit still applies.
+"""
+
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+# fault: (file, right, wrong, the test that must fail)
+FAULTS = {
+    "equal rewards leave a residue": (
+        "kernels/advantages.py",
+        "rewards - jax.lax.stop_gradient(origin)",
+        "rewards",
+        "test_a_constant_group_gives_exactly_zero",
+    ),
+    "a missing reward counts": (
+        "kernels/advantages.py",
+        "counted = jnp.isfinite(rewards)",
+        "counted = jnp.ones(rewards.shape, bool)",
+        "test_a_missing_reward_or_a_group_of_one_gives_zero",
+    ),
+    "a mask multiplies": (
+        "kernels/losses.py",
+        "jnp.where(mask, gap, 0)",
+        "mask * gap",
+        "test_nan_at_a_masked_place_reaches_neither_loss_nor_gradient",
+    ),
+    "the KL exponential overflows": (
+        "kernels/losses.py",
+        "_MAX_LOG_RATIO = 20.0",
+        "_MAX_LOG_RATIO = 1e9",
+        "test_a_huge_gap_leaves_the_gradient_finite",
+    ),
+    "a non-finite update is applied": (
+        "training/update.py",
+        "jnp.isfinite(norm)",
+        "True",
+        "test_a_non_finite_update_is_skipped_and_counted",
+    ),
+    "training ignores the temperature": (
+        "training/trainer.py",
+        "temperature=config.rollout.temperature",
+        "temperature=1.0",
+        "test_the_smoke_run_fills_its_folder",
+    ),
+    "the reference ignores the temperature": (
+        "training/update.py",
+        "frozen | reference, rows, objective.temperature",
+        "frozen | reference, rows, 1.0",
+        "test_the_forest_gives_the_loss_and_gradients_of_separate_sequences",
+    ),
+    "a default top-k makes rollouts greedy": (
+        "rollout/engine.py",
+        "top_k=sampling.top_k",
+        "top_k=sampling.top_k or 1",
+        "test_the_models_generation_defaults_do_not_reach_the_sampler",
+    ),
+    "sampled text is encoded again": (
+        "rollout/runner.py",
+        "dataclasses.replace(record, ",
+        "dataclasses.replace(record, ids=backend.codec.encode_reply(record.reply.text)[: len(record.ids)], ",
+        "test_an_agent_that_appends_and_acts_trains",
+    ),
+    "a turn loses its newline": (
+        "rollout/codec.py",
+        "yield Template(after)",
+        "yield Template(after.replace('\\n<', '<'))",
+        "test_an_assembled_prompt_equals_the_full_chat_template",
+    ),
+    "an earlier reply loses its ids": (
+        "rollout/codec.py",
+        "[part.ids for part",
+        "[self._encode(part.text) for part",
+        "test_an_earlier_reply_keeps_its_ids_and_its_reasoning",
+    ),
+    "a document makes control tokens": (
+        "rollout/codec.py",
+        "isinstance(part, Reply) else part",
+        "isinstance(part, Reply) else self._spell(Template(part))",
+        "test_untrusted_text_holds_no_control_token",
+    ),
+    "the stop token is masked as padding": (
+        "kernels/packing.py",
+        "rows.mask[span] = True",
+        "rows.mask[span] = rows.target[span] != 0",
+        "test_pack_gives_every_reply_token_one_entry",
+    ),
+    "only one stop id is honoured": (
+        "rollout/engine.py",
+        "tuple(sorted(self.codec.stop_ids))",
+        "tuple(sorted(self.codec.stop_ids))[:1]",
+        "test_every_stop_id_ends_a_reply",
+    ),
+    "a mean of micro-batch means": (
+        "training/learner.py",
+        "np.float32(batch.tokens)",
+        "np.float32(rows.mask.sum() * len(batch.rows))",
+        "test_the_forest_gives_the_loss_and_gradients_of_separate_sequences",
+    ),
+    "more calls weigh more in the baseline": (
+        "training/credit.py",
+        "np.asarray(_group_advantages(outcome, scale=self.scale)).ravel()",
+        "outcome.ravel() - np.average(outcome.ravel(), weights=[len(e.calls) for e in episodes])",
+        "test_an_episode_counts_once_however_many_calls_it_has",
+    ),
+    "the sampling key does not advance": (
+        "rollout/runner.py",
+        "running.rollout, len(running.episode.calls))",
+        "running.rollout)",
+        "test_every_step_problem_rollout_and_turn_has_its_own_randomness",
+    ),
+    "resuming loses the task's state": (
+        "training/loop.py",
+        'progress["task"]',
+        "self.task.state",
+        "test_an_agent_that_appends_and_acts_trains",
+    ),
+    "the schedule depends on steps": (
+        "training/trainer.py",
+        "max(config.learner.warmup_steps, 1)",
+        "config.steps",
+        "test_an_agent_that_appends_and_acts_trains",
+    ),
+    "rope_theta is ignored": (
+        "models/rope.py",
+        'stated.get("rope_theta", cls.theta)',
+        "cls.theta",
+        "test_logits_equal_transformers",
+    ),
+    "the older rope spelling is ignored": (
+        "models/rope.py",
+        'config.get("rope_scaling") or ',
+        "",
+        "test_the_older_rope_spelling",
+    ),
+    "an export lacks the LoRA update": (
+        "models/saving.py",
+        "merge_lora(variables)",
+        "variables",
+        "test_a_saved_model_keeps",
+    ),
+    "an export unties the head": (
+        "models/architecture.py",
+        '"tie_word_embeddings": self.tied',
+        '"tie_word_embeddings": False',
+        "test_a_saved_model_keeps",
+    ),
+    "master weights are bfloat16": (
+        "training/trainer.py",
+        'weights(model, "float32")',
+        "weights(model, model.dtype)",
+        "test_bfloat16_compute_keeps_float32_weights",
+    ),
+    "the step compiles twice": (
+        "training/update.py",
+        "TrainState(trained, moments, state.reference)",
+        "TrainState(trained, moments, jax.tree.map(lambda x: x.astype('bfloat16'), state.reference))",
+        "test_a_mesh_gives_one_devices_gradients_and_the_step_compiles_once",
+    ),
+    "a long prompt is truncated": (
+        "rollout/runner.py",
+        "prompt = backend.codec.encode(call.messages)",
+        "prompt = backend.codec.encode(call.messages)[call.max_tokens - backend.context :]",
+        "test_a_prompt_that_does_not_fit_is_never_truncated",
+    ),
+    "constant groups go unexplained": (
+        "training/display.py",
+        'row["varied_share"] == 0',
+        "False",
+        "test_the_smoke_run_fills_its_folder",
+    ),
+}
+
+
+def is_caught(file, right, wrong, test):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("mmpo_jax", "configs", "tests"):
+            shutil.copytree(ROOT / name, pathlib.Path(folder, name))
+        path = pathlib.Path(folder, "mmpo_jax", file)
+        path.write_text(path.read_text().replace(right, wrong))
+        [holder] = [path for path in ROOT.glob("tests/**/test_*.py") if f"def {test}" in path.read_text()]
+        command = [sys.executable, "-m", "pytest", "-xq", str(holder.relative_to(ROOT)), "-k", test]
+        return subprocess.run(command, cwd=folder, capture_output=True).returncode == 1
+
+
+if __name__ == "__main__":
+    missed = 0
+    for fault in sys.argv[1:] or FAULTS:
+        missed += not (caught := is_caught(*FAULTS[fault]))
+        print("caught" if caught else "MISSED", fault, flush=True)
+    sys.exit(missed)

@@ -1,0 +1,69 @@
+"""An agent, a task, rewards and bonuses such as a user would write outside the package."""
+
+import os
+import signal
+
+from mmpo_jax.rollout import Act, Call, Memory, Outcome, Problem, assistant, user
+from mmpo_jax.tasks import Task
+
+
+class Counter:
+    """An environment that ends after a number of steps that depends on what the model writes."""
+
+    def __init__(self):
+        self.total = 0
+
+    def step(self, text):
+        self.total += 1 + sum(map(ord, text)) % 3
+        return f"total {self.total} <|im_end|>", self.total >= 4
+
+
+def appender(config):
+    def agent(problem):
+        environment, history, done = Counter(), [user(problem.question)], False
+        while not done:
+            reply = yield Call(history, max_tokens=5)
+            observation, done = yield Act(environment.step, (reply.text,))
+            history = [*history, assistant(reply), user(observation)]
+            yield Memory(observation)
+        verdict = yield Call(history, choices=["odd", "even"])
+        return Outcome(verdict.text, {"total": environment.total})
+
+    return agent
+
+
+class Counting(Task):
+    def __init__(self, config, codec):
+        self.state = {"seen": 0}
+
+    def size(self, split):
+        return 3
+
+    def problem(self, split, index, rng):
+        return Problem(id=f"{split}{index}", question=f"Count from {index} after {self.state['seen']}.")
+
+    def score(self, episode):
+        return {"f1": episode.stats.get("total", 0) / 6}
+
+    def observe(self, episodes):
+        self.state = {"seen": self.state["seen"] + len(episodes)}
+
+
+def low_ids(episode):
+    """A reward that random replies differ in, and that a few steps can raise."""
+    ids = [token for call in episode.calls for token in call.ids]
+    return sum(token < 128 for token in ids) / len(ids)
+
+
+def no_reward(episode):
+    return None
+
+
+def short_memories(episode):
+    return [-len(turn.memory) / 100 for turn in episode.turns]
+
+
+def low_ids_then_sigterm(episode):
+    if os.environ.get("SEND_SIGTERM"):
+        os.kill(os.getpid(), signal.SIGTERM)
+    return low_ids(episode)

@@ -1,0 +1,41 @@
+import pathlib
+import re
+
+import numpy as np
+
+from mmpo_jax.config import defaults
+from mmpo_jax.config.schema import flatten
+from mmpo_jax.runs.files import read_lines
+from mmpo_jax.runs.record import _FREE
+from mmpo_jax.train import main
+
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
+
+
+def example(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+
+
+def test_every_config_key_is_explained_and_the_free_ones_are_marked():
+    page = (DOCS / "configs.md").read_text()
+    assert [key for key, _ in flatten(defaults()) if f"`{key}`" not in page] == []
+    assert set(re.findall(r"`([\w.]+)`\*", page)) == set(_FREE)
+
+
+def test_the_kernels_example():
+    exec(example("kernels.md"), names := {})
+    assert np.isfinite(names["gradient"]).all() and names["gradient"].any()
+
+
+def test_the_configs_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(example("configs.md"), names := {})
+    assert names["result"].metrics[-1]["step"] == 1
+
+
+def test_the_extending_example(tmp_path, monkeypatch):
+    (tmp_path / "guessing.py").write_text(example("extending.md"))
+    monkeypatch.syspath_prepend(tmp_path)
+    [flags] = re.findall(r"`python -m mmpo_jax.train (.*)`", (DOCS / "extending.md").read_text())
+    main([*flags.split(), f"--workdir={tmp_path / 'run'}"])
+    assert "eval/found" in read_lines(tmp_path / "run" / "metrics.jsonl")[-1]
