@@ -28,7 +28,7 @@ FAULTS = {
     "a mask multiplies": (
         "kernels/losses.py",
         "jnp.where(mask, gap, 0)",
-        "mask * gap",
+        "jnp.asarray(mask, jnp.float32) * gap",
         "test_nan_at_a_masked_place_reaches_neither_loss_nor_gradient",
     ),
     "the KL exponential overflows": (

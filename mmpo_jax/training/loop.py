@@ -19,6 +19,7 @@ from mmpo_jax.runs.record import default_folder
 from mmpo_jax.training import interrupts
 from mmpo_jax.training.display import Display
 from mmpo_jax.training.experiment import Experiment, build
+from mmpo_jax.training.runtime import configure_process
 from mmpo_jax.training.trainer import Trainer
 from mmpo_jax.training.update import TrainState
 from mmpo_jax.training.warm_start import Teacher
@@ -37,7 +38,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
     """Evaluates, warm-starts and trains by RL up to `config.steps`. Resumes the run that `workdir` holds, if any."""
     if "://" in str(workdir):
         raise UserError(f"The run folder {workdir} is not a local path. Give a local or mounted folder.")
-    use_compile_cache(config.compile_cache)
+    configure_process(config.compile_cache)
     experiment = build(config)
     notes, warm_steps = list(experiment.task.notes), config.warm_start.steps
     if warm_steps and not Teacher(experiment).can_teach():
@@ -61,13 +62,6 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
         examples = trajectories.read(folder, f"eval_{run.position.label}")
         display.closing(list(run.metrics.evaluations.values()), examples, folder)
     return Result(folder, run.metrics.rows)
-
-
-def use_compile_cache(folder: str) -> None:
-    """Keeps compiled programs for the next start, unless JAX already has a place for them."""
-    if folder and not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", os.path.expanduser(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 class _Run:

@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside TRL, Tunix and transformers. See docs/performance.md."""

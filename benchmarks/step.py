@@ -1,0 +1,60 @@
+"""Times one trainer on one workload, and ends with a line of JSON.
+
+example: python -m benchmarks.step --workload=A --only=ours
+"""
+
+import argparse
+import json
+import statistics
+from typing import Any
+
+from benchmarks import environments, ours, workloads
+from mmpo_jax.training.runtime import configure_process
+
+# Sequences in a peer's micro-batch: the fastest that fit in 24 GB, of those that docs/performance.md lists.
+_MICRO_BATCH_TOKENS = {"trl": 2400, "tunix": 2400}
+
+
+def time_peer(peer: str, name: str, steps: int, micro_batch_tokens: int) -> dict[str, Any]:
+    """Each turn is a batch of its own, unpadded, and a step's time is the sum over the turns."""
+    workload, results = workloads.WORKLOADS[name], []
+    for turn in workloads.turns(workloads.experiment(workload)):
+        fitting = micro_batch_tokens // (len(turn["prompts"][0]) + turn["sampled_tokens"])
+        micro_batch = min(workload.problems * workload.rollouts, 1 << max(fitting.bit_length() - 1, 0))
+        job = {"model": workloads.MODEL, "rollouts": workload.rollouts, "steps": steps, "micro_batch": micro_batch}
+        results.append({"micro_batch": micro_batch, **environments.run(peer, f"{peer}_step", job | turn)})
+    first, *steady = (sum(seconds) for seconds in zip(*(result["seconds"] for result in results), strict=True))
+    return {
+        "seconds": statistics.median(steady),
+        "steps": steady,
+        "first_step_seconds": first,
+        "peak_bytes": max(result["peak_bytes"] for result in results),
+        "micro_batches": [result["micro_batch"] for result in results],
+        "versions": results[0]["versions"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workload", choices=workloads.WORKLOADS, required=True)
+    parser.add_argument("--only", choices=["ours", *_MICRO_BATCH_TOKENS], default="ours")
+    parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first")
+    parser.add_argument("--micro-batch-tokens", type=int, help="a peer's; rounded down to a power of two of sequences")
+    parser.add_argument(
+        "--compile-cache", default="", help="our persistent cache; by default none, to show compile time"
+    )
+    flags = parser.parse_args()
+    if flags.steps < 1:
+        parser.error("--steps must be at least 1")
+    if flags.only == "ours":
+        configure_process(flags.compile_cache)
+        result = ours.time_steps(workloads.experiment(workloads.WORKLOADS[flags.workload]), flags.steps)
+    else:
+        result = time_peer(
+            flags.only, flags.workload, flags.steps, flags.micro_batch_tokens or _MICRO_BATCH_TOKENS[flags.only]
+        )
+    print(json.dumps({"workload": flags.workload, "trainer": flags.only, **result}))
+
+
+if __name__ == "__main__":
+    main()
