@@ -9,10 +9,10 @@ import sys
 from typing import Any
 
 ROOT = pathlib.Path(__file__).parents[1]
-_HAS_GPU = shutil.which("nvidia-smi") is not None
+HAS_GPU = shutil.which("nvidia-smi") is not None
 _PACKAGES = {
     "trl": ["torch==2.13.0", "trl==1.20.0"],
-    "tunix": ["google-tunix==0.1.7", "jax[cuda12]" if _HAS_GPU else "jax"],
+    "tunix": ["google-tunix==0.1.7", "jax[cuda12]" if HAS_GPU else "jax"],
 }
 
 
@@ -33,6 +33,6 @@ def run(peer: str, script: str, job: dict[str, Any]) -> dict[str, Any]:
 
 def last_json_line(command: list[Any], given: str = "") -> dict[str, Any]:
     # float32 means float32 on a GPU too, and a JAX process takes only the memory that it needs.
-    settings = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if _HAS_GPU else {}
+    settings = {"JAX_DEFAULT_MATMUL_PRECISION": "highest", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if HAS_GPU else {}
     output = subprocess.check_output(command, input=given, text=True, cwd=ROOT, env=settings | dict(os.environ))
     return json.loads(output.splitlines()[-1])

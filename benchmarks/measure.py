@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 
-def median_seconds(function: Callable[[], Any], repeats: int = 3) -> float:
+def median_seconds(function: Callable[..., Any], *inputs: Any, repeats: int = 3) -> float:
     """The median of `repeats` calls, after one that compiles."""
     seconds = []
     for _ in range(repeats + 1):
         started = time.perf_counter()
-        jax.block_until_ready(function())
+        jax.block_until_ready(function(*inputs))
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds[1:])
 
@@ -27,7 +27,7 @@ def matrix_ceiling() -> float:
 
     def rate(size: int) -> float:
         matrix = jnp.ones((size, size))
-        return 2 * size**3 / median_seconds(lambda: product(matrix, matrix), 5)
+        return 2 * size**3 / median_seconds(product, matrix, matrix, repeats=5)
 
     return max(map(rate, (1024, 2048, 4096)))
 

@@ -1,0 +1,82 @@
+"""Runs every measurement in turn, each in a process of its own, and writes results.json and results.md.
+
+Run it again to go on after an interruption. Nothing else should use the machine meanwhile.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import pathlib
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from benchmarks import environments, tables
+from mmpo_jax.runs.files import write_text
+
+# The peers share nothing, so to them B-paper is B. Their slowest runs come last.
+_STEPS = [
+    *(f"{workload}/{trainer}" for workload in ("A", "C") for trainer in ("ours", *tables.PEERS)),
+    *(f"{workload}/ours" for workload in ("B", "B-probe", "B-205", "B-paper")),
+    *(f"B/{peer}" for peer in tables.PEERS),
+]
+MEASUREMENTS = ["fold", "logprobs", "attention", "decode", "uneven", "restart", *_STEPS]
+
+
+def take(name: str, steps: int) -> dict[str, Any]:
+    if name == "restart":
+        with tempfile.TemporaryDirectory() as cache:
+            flags = "step", "--workload=A", "--steps=1", f"--compile-cache={cache}"
+            return {start: _run(*flags) for start in ("first", "second")}
+    workload, _, trainer = name.partition("/")
+    if trainer:
+        return _run("step", f"--workload={workload}", f"--only={trainer}", f"--steps={steps}")
+    return _run("parts", name)
+
+
+def setting() -> dict[str, str]:
+    """Results belong in one table only if they come from the same machine and code."""
+    cpu = pathlib.Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpu.read_text()) if cpu.exists() else None
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    hardware = f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}, {memory:.0f} GiB"
+    if environments.HAS_GPU:
+        hardware += ", " + subprocess.check_output(["nvidia-smi", "-L"], text=True).split(": ")[1].split(" (")[0]
+    code = b"".join(path.read_bytes() for path in sorted(environments.ROOT.glob("mmpo_jax/**/*.py")))
+    return {"hardware": hardware, "code": hashlib.sha256(code).hexdigest()[:16]}
+
+
+def _run(module: str, *flags: str) -> dict[str, Any]:
+    return environments.last_json_line([sys.executable, "-m", f"benchmarks.{module}", *flags])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default="runs/benchmarks", help="the folder for the results")
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=MEASUREMENTS, metavar="NAME")
+    parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first")
+    flags = parser.parse_args()
+    path, now = flags.out / "results.json", setting()
+    results = json.loads(path.read_text()) if path.exists() else {"format": 1, "setting": now, "measurements": {}}
+    if results["setting"] != now:
+        parser.error(f"{path} comes from other hardware or code. Choose another --out, or remove that folder.")
+    failed = []
+    for name in flags.only:
+        if name not in results["measurements"]:
+            print(f"measuring {name}", file=sys.stderr, flush=True)
+            try:
+                results["measurements"][name] = take(name, flags.steps)
+            except subprocess.CalledProcessError as error:  # a peer may run out of memory; the rest still counts
+                failed.append(f"{name} ended with status {error.returncode}")
+        write_text(path, json.dumps(results, indent=1) + "\n")
+        write_text(flags.out / "results.md", tables.render(results))
+    print(tables.render(results))
+    sys.exit("\n".join(failed) or None)
+
+
+if __name__ == "__main__":
+    main()
