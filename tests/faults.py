@@ -183,10 +183,11 @@ def is_caught(file, right, wrong, test):
         for name in ("mmpo_jax", "configs", "tests"):
             shutil.copytree(ROOT / name, pathlib.Path(folder, name))
         path = pathlib.Path(folder, "mmpo_jax", file)
-        path.write_text(path.read_text().replace(right, wrong))
         [holder] = [path for path in ROOT.glob("tests/**/test_*.py") if f"def {test}" in path.read_text()]
         command = [sys.executable, "-m", "pytest", "-xq", str(holder.relative_to(ROOT)), "-k", test]
-        return subprocess.run(command, cwd=folder, capture_output=True).returncode == 1
+        without = subprocess.run(command, cwd=folder, capture_output=True).returncode
+        path.write_text(path.read_text().replace(right, wrong))
+        return (without, subprocess.run(command, cwd=folder, capture_output=True).returncode) == (0, 1)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import numpy as np
+
 from mmpo_jax.rollout import Act, Call, Memory, Outcome, Problem, assistant, user
 from mmpo_jax.tasks import Task
 
@@ -46,7 +48,21 @@ class Counting(Task):
         return {"f1": episode.stats.get("total", 0) / 6}
 
     def observe(self, episodes):
-        self.state = {"seen": self.state["seen"] + len(episodes)}
+        self.state = {"seen": self.state["seen"] + np.int64(len(episodes))}
+
+
+class Accurate(Counting):
+    def score(self, episode):
+        return {"f1": 0, "accuracy": 1}
+
+
+class Stateful(Counting):
+    def __init__(self, config, codec):
+        self.state = {"seen": {1, 2}}
+
+
+def bare_agent(problem):
+    yield Call([user("go")])
 
 
 def low_ids(episode):

@@ -8,12 +8,16 @@ import pytest
 
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
+from mmpo_jax.models.saving import save
+from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.runs.folder import claim
+from mmpo_jax.runs.metrics import read_metrics
 from mmpo_jax.runs.record import default_folder
+from mmpo_jax.runs.sources import open_source
 from mmpo_jax.train import main
 from mmpo_jax.training import loop
 from mmpo_jax.training.experiment import build
-from tests.tiny import smoke
+from tests.tiny import model, smoke
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +45,12 @@ def write_questions(path, questions):
         ("--config.task.train_data=absent.jsonl", "absent.jsonl"),
         ("--config.task.reward=sub_em", "single letter"),
         ("--config.task.reward=absent:function", "absent"),
+        ("--config.task.reward=mmpo_jax.scoring:qa_scores", "takes (episode)"),
+        ("--config.task.name=tests.outside:Counting", "overwrite agent reads chunks"),
+        ("--config.task.name=tests.outside:Accurate", "named 'accuracy'"),
+        ("--config.task.name=tests.outside:Stateful", "task's state"),
+        ("--config.agent.name=tests.outside:bare_agent", "gave a generator"),
+        ("--config.task.options.a.b=1", "no dot"),
         ("--config.task.headline=accuracy", "task.headline"),
         ("--config.task.documents=100000", "different documents"),
         ("--config.model.name=./absent/model/folder", "not a folder"),
@@ -64,6 +74,46 @@ def test_one_long_question_deep_in_the_data_is_found_at_the_start(tmp_path):
     data = write_questions(tmp_path / "qa.json", [*"abcdefghijklmnop", "long " * 2000, *"qrstuvwxyz"])
     with pytest.raises(UserError, match=r"Problem '16'.*do not fit"):
         build(smoke(task__train_data=data))
+
+
+def test_one_long_document_deep_in_the_data_is_found_at_the_start(tmp_path):
+    records = json.loads(write_questions(tmp_path / "qa.json", ["first", *"abcdefghijklmnopqrstuvwxyz"]).read_text())
+    records[16]["context"] = ["long " * 2000]
+    (tmp_path / "qa.json").write_text(json.dumps(records))
+    with pytest.raises(UserError, match=r"Problem '16'.*do not fit"):
+        build(smoke(task__train_data=tmp_path / "qa.json", task__documents=0, task__chunk_tokens=9000))
+
+
+def test_data_with_no_documents_is_refused_with_its_columns(tmp_path):
+    (tmp_path / "qa.json").write_text(json.dumps([{"question": q, "answer": "a", "passage": "b"} for q in "xy"]))
+    with pytest.raises(UserError, match="other columns are: passage"):
+        build(smoke(task__train_data=tmp_path / "qa.json"))
+
+
+def test_an_error_in_the_users_module_is_placed(tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("\nundefined")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=r"NameError.*broken\.py, line 2"):
+        build(smoke(task__reward="broken:reward"))
+
+
+def test_a_foreign_row_of_metrics_is_named(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"note": 1}\n')
+    with pytest.raises(UserError, match="'note'"):
+        read_metrics(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "before", "after"),
+    [("config.json", "10000.0", "20000.0"), ("chat_template.jinja", "m.role", "m.role | upper")],
+)
+def test_the_same_weights_with_other_settings_are_another_model(tmp_path, file, before, after):
+    decoder, variables = model()
+    save(tmp_path, decoder.architecture, variables, tiny_tokenizer())
+    first = open_source(smoke(model__name=tmp_path)).fingerprint()
+    assert open_source(smoke(model__name=tmp_path)).fingerprint() == first
+    (tmp_path / file).write_text((tmp_path / file).read_text().replace(before, after))
+    assert open_source(smoke(model__name=tmp_path)).fingerprint() != first
 
 
 def test_a_misspelt_key_in_a_config_file_is_named(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 
 from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Call, Demonstration, Memory, Outcome, Steps, Template, system, user
 from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.scoring import last_boxed
@@ -29,6 +30,11 @@ class Overwrite:
         self._answer_prompt.check("agent.answer_prompt", ["question", "memory"])
 
     def __call__(self, reading: Reading) -> Steps:
+        if not isinstance(reading, Reading):
+            raise UserError(
+                f"The overwrite agent reads chunks, and the task gives a {type(reading).__name__}. "
+                "Make its problems mmpo_jax.tasks.Reading, or set agent.name."
+            )
         memory: Content = self._options.empty_memory
         for chunk in reading.chunks:
             prompt = self._memory_prompt.fill(question=reading.question, chunk=chunk, memory=memory)

@@ -48,8 +48,8 @@ def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     return config
 
 
-def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-    """What the config key `key` names: a built-in, or `module:function`."""
+def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]], *takes: str) -> Callable[..., Any]:
+    """What the config key `key` names: a built-in, or `module:function`. It will be called with `takes`."""
     module, colon, attribute = name.partition(":")
     if not colon:
         if name not in built_in:
@@ -57,10 +57,16 @@ def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> 
         return built_in[name]
     try:
         found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:
-        raise UserError(f"{key}={name!r} cannot be loaded: {error}. Check the name and PYTHONPATH.") from error
-    if not callable(found):
-        raise UserError(f"{key}={name!r} is not a function or a class. Name one.")
+    except Exception as error:  # importing runs the user's code
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        remedy = f"See {at.filename}, line {at.lineno}" if at.name == "<module>" else "Check the name and PYTHONPATH"
+        raise UserError(f"{key}={name!r} cannot be loaded: {type(error).__name__}: {error}. {remedy}.") from error
+    try:
+        inspect.signature(found).bind(*takes)
+    except TypeError as error:
+        raise UserError(f"{key}={name!r}: {error}. Name a function that takes ({', '.join(takes)}).") from None
+    except ValueError:  # compiled functions may have no signature
+        pass
     return found
 
 
@@ -81,7 +87,11 @@ def _override(config: Config, key: str, value: Any) -> None:
     try:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         section, _, name = key.rpartition(".")
+        if section and not any(name.startswith(f"{section}.") for name in (*known, "task.options.", "agent.options.")):
+            raise UserError(f"The config has no section {section!r}. Give your option a name with no dot in it.")
         (config[section] if section else config)[name] = _parse(value, current) if isinstance(value, str) else value
+    except UserError:
+        raise
     except (TypeError, ValueError, KeyError):
         kind = {bool: "true or false", int: "a whole number", float: "a number"}.get(type(current))
         raise UserError(f"{key} cannot be {value!r}. Give {kind or f'a value like {current!r}'}.") from None

@@ -20,7 +20,7 @@ _SPLITS = ("train", "validation")
 
 
 class Unreachable(UserError):
-    """The data set is not prepared here, and the Hub does not serve it."""
+    """The data set is not prepared here, and cannot be fetched."""
 
 
 class MmpoHotpotQa(tfds.core.GeneratorBasedBuilder):
@@ -75,11 +75,17 @@ class Prepared(Sequence[Example]):
 def load_hotpotqa(split: str) -> Prepared:
     """`train` or `validation`, kept under `TFDS_DATA_DIR` (by default ~/tensorflow_datasets)."""
     folder = pathlib.Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
-    with filelock.FileLock(folder / "mmpo_hotpot_qa.lock"):
-        builder = MmpoHotpotQa(data_dir=folder, file_format="array_record")
-        if not builder.is_prepared():
-            builder.shards = _download()
-            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    try:
+        with filelock.FileLock(folder / "mmpo_hotpot_qa.lock"):
+            # Asking a builder that is not prepared logs a warning, which would stand before the note that explains.
+            known = any(folder.glob("mmpo_hotpot_qa/*/dataset_info.json"))
+            shards = {} if known else _download()
+            builder = MmpoHotpotQa(data_dir=folder, file_format="array_record")
+            if not builder.is_prepared():
+                builder.shards = shards or _download()
+                builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    except OSError as error:
+        raise Unreachable(f"HotpotQA cannot be kept in {folder} ({error}). Set TFDS_DATA_DIR to another.") from error
     return Prepared(builder, split)
 
 

@@ -7,6 +7,8 @@ import numpy as np
 from mmpo_jax.rollout import Episode, Problem
 from mmpo_jax.tasks import Task
 
+SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds"})
+
 
 def heldout_problems(task: Task, count: int) -> list[Problem]:
     """The same problems whatever the run's seed, so that runs can be paired. A larger count extends a smaller."""

@@ -43,14 +43,21 @@ class Probe:
         return Call([*opening, user(content)], self.max_tokens)
 
     def measure(self, groups: Sequence[Sequence[Episode]], backend: Backend) -> None:
-        """Sets each turn's entropy. Equal prompts are probed once, so that numerical noise cannot rank them."""
+        """Sets each turn's entropy. Equal prompts are probed once, so that numerical noise cannot rank them.
+
+        An episode with a memory too long to probe fails.
+        """
         distinct: dict[bytes, tuple[Request, list[Turn]]] = {}
         for number, group in enumerate(groups):
             for episode in group:
                 for turn in episode.turns if episode.failure is None else ():
                     prompt = backend.codec.encode(self.call(episode.problem, turn.content).messages)
                     request = Request(prompt, self.max_tokens, group=number)
-                    check_fit(request, backend.codec, backend.context)
+                    try:
+                        check_fit(request, backend.codec, backend.context)
+                    except UserError as error:
+                        episode.failure = f"A memory is too long to probe. {error}"
+                        break
                     distinct.setdefault(prompt.tobytes(), (request, []))[1].append(turn)
         records = backend.respond([request for request, _ in distinct.values()], GREEDY)
         for (_, turns), record in zip(distinct.values(), records, strict=True):

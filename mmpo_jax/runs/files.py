@@ -15,6 +15,14 @@ def to_line(row: Mapping[str, Any]) -> str:
     return json.dumps(_finite(row), allow_nan=False, default=str) + "\n"
 
 
+def as_json_data(value: Any, what: str) -> Any:
+    """`value` with NumPy's numbers and arrays as Python's."""
+    try:
+        return json.loads(json.dumps(value, default=lambda item: item.tolist()))
+    except (AttributeError, TypeError, ValueError):
+        raise UserError(f"{what} is {value!r:.80}. Make it of numbers, strings, lists and dicts only.") from None
+
+
 def write_text(path: pathlib.Path, text: str, *, append: bool = False) -> None:
     """Returns once the text is on disk. An append that dies leaves a last line with no newline."""
     target = path if append else path.with_name(f".{path.name}.partial")

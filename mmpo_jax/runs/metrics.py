@@ -7,15 +7,26 @@ from typing import Any
 
 import tensorboardX
 
+from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import read_lines, to_line, write_lines, write_text
 from mmpo_jax.runs.position import Position
+
+
+def read_metrics(folder: pathlib.Path) -> list[dict[str, Any]]:
+    rows = read_lines(path := folder / "metrics.jsonl")
+    for row in rows:
+        if not (
+            isinstance(row, dict) and all(type(row.get(key)) is int for key in Position._fields) and "stage" in row
+        ):
+            raise UserError(f"{path} has a row that no run wrote: {row!r:.60}. Remove that line.")
+    return rows
 
 
 class Metrics:
     def __init__(self, folder: pathlib.Path, position: Position, labels: Mapping[str, Any]) -> None:
         """Opens the log at `position`. Later rows go, because the run is about to make them again."""
         self._path, self._labels = folder / "metrics.jsonl", labels
-        self.rows = [row for row in read_lines(self._path) if Position.of(row) <= position]
+        self.rows = [row for row in read_metrics(folder) if Position.of(row) <= position]
         write_lines(self._path, self.rows)
         for stale in (folder / "tensorboard").glob("events.out.tfevents.*"):
             stale.unlink()

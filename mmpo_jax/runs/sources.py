@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import pathlib
 from collections.abc import Callable
 
@@ -42,9 +43,14 @@ def open_source(config: Config) -> Source:
     architecture, chat = hub.read_architecture(name), load_tokenizer(name)
     if len(chat.tokenizer) > architecture.vocabulary:
         raise UserError(f"The tokenizer of model {name!r} has more tokens than its vocab_size. Save the two together.")
-    return Source(
-        name, architecture, chat, functools.partial(hub.fingerprint, name), functools.partial(hub.read_weights, name)
-    )
+
+    def fingerprint() -> str:
+        # The files' text varies with the library that saved them, so the tokenizer counts by what it holds.
+        vocabulary = sorted(chat.tokenizer.get_vocab().items())
+        held = architecture.to_hub_config(), vocabulary, chat.tokenizer.chat_template, sorted(chat.stop_ids)
+        return hashlib.sha256(json.dumps([hub.fingerprint(name), *held], sort_keys=True).encode()).hexdigest()[:16]
+
+    return Source(name, architecture, chat, fingerprint, functools.partial(hub.read_weights, name))
 
 
 def _tiny(config: Config) -> Source:

@@ -35,6 +35,11 @@ class Hotpot(Task):
                         f"{self._splits[name].source}, record {number}: it has no answer to score against. "
                         "Add one, remove the record, or set task.reward to a function of your own."
                     )
+            if not any(example.documents for example in examples):
+                raise UserError(
+                    f"No record of {self._splits[name].source} has documents. Put them under context, paragraphs or "
+                    f"documents (its other columns are: {', '.join(examples[0].extra) or 'none'})."
+                )
             if bare := sum(not example.documents for example in examples):
                 notes.append(f"{bare} question(s) in {self._splits[name].source} have no documents of their own.")
         if both := set.intersection(
@@ -69,8 +74,11 @@ class Hotpot(Task):
         data = self._splits[split]
         return {"source": data.source, "examples": len(data.examples), "fingerprint": data.fingerprint}
 
-    def longest(self, split: str) -> int:
-        return int(np.argmax([len(example.question) for example in self._checked[split]]))
+    def longest(self, split: str) -> Sequence[int]:
+        """By the question, by the question with about a chunk of its documents, and by all of its text."""
+        questions = np.array([len(example.question) for example in self._checked[split]])
+        texts = np.array([sum(len(item.text) for item in example.documents) for example in self._checked[split]])
+        return [int((questions + np.minimum(texts, most)).argmax()) for most in (0, 4 * self._chunk_tokens, np.inf)]
 
 
 def _own_documents(example: Example, count: int, rng: np.random.Generator) -> list[Document]:

@@ -56,6 +56,6 @@ class Task(abc.ABC):
         """What run.json records of the data. A run resumes only if `fingerprint` is unchanged."""
         return {"source": type(self).__name__, "examples": self.size(split), "fingerprint": str(self.size(split))}
 
-    def longest(self, split: str) -> int:
-        """The index of the problem most likely to overflow the context. It is tried before anything compiles."""
-        return 0
+    def longest(self, split: str) -> Sequence[int]:
+        """The indices of the problems most likely to overflow the context. They are tried before anything compiles."""
+        return ()

@@ -39,9 +39,9 @@ class Credit:
             raise UserError("task.reward cannot be sub_em, which a single letter would win. Use em or f1.")
         scores = {name: lambda episode, name=name: episode.scores[name] for name in score_names if name != "sub_em"}
         algorithm = config.algorithm
-        bonus = resolve("algorithm.turn_bonus", algorithm.turn_bonus, {"belief_entropy": belief_entropy})
+        bonus = resolve("algorithm.turn_bonus", algorithm.turn_bonus, {"belief_entropy": belief_entropy}, "episode")
         return cls(
-            reward=resolve("task.reward", config.task.reward, scores),
+            reward=resolve("task.reward", config.task.reward, scores, "episode"),
             turn_bonus=bonus if algorithm.name == "mmpo" else None,
             alpha=algorithm.alpha,
             scale=algorithm.name != "memagent",

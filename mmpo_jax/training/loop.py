@@ -12,6 +12,7 @@ import jax
 from mmpo_jax.config import Config
 from mmpo_jax.errors import Interrupted, UserError
 from mmpo_jax.runs import checkpoints, trajectories
+from mmpo_jax.runs.files import as_json_data
 from mmpo_jax.runs.folder import claim
 from mmpo_jax.runs.metrics import Metrics
 from mmpo_jax.runs.position import Position
@@ -108,7 +109,10 @@ class _Run:
 
     def save(self) -> None:
         if self.saved != self.position:
-            progress = {"task": self.task.state, "skipped_in_a_row": self.skipped_in_a_row}
+            progress = {
+                "task": as_json_data(self.task.state, "The task's state"),
+                "skipped_in_a_row": self.skipped_in_a_row,
+            }
             checkpoints.save(
                 self.folder, self.position, vars(self.trainer.state), progress, self.config.keep_checkpoints
             )

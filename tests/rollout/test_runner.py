@@ -88,6 +88,12 @@ def test_a_prompt_that_does_not_fit_is_never_truncated():
     assert scripted(agent, context=129)[0].answer == "ok"
 
 
+def test_a_memory_too_long_to_probe_costs_only_its_episode():
+    long, short = (Episode(PROBLEM, turns=[Turn(memory)]) for memory in ("x" * 300, "x"))
+    Probe(max_tokens=12).measure([[long, short]], tiny.engine(range(0, 264, 5), context=256))
+    assert "too long to probe" in long.failure and short.failure is None and short.turns[0].entropy > 0
+
+
 def test_the_probe_averages_entropy_over_its_greedy_reply_and_asks_equal_memories_once(monkeypatch):
     engine, probe, asked = tiny.engine(range(0, 264, 5)), Probe(max_tokens=12), []
     respond = engine.respond
