@@ -70,7 +70,7 @@ def logprobs(tokens: int = 8192, vocabulary: int = 151_936, width: int = 896) ->
     return {"ours": planned(kernels.logprobs_and_entropy), "plain": planned(plain)}
 
 
-def attention(sizes: Sequence[int] = (2000, 20_000), block: int = 128) -> Result:
+def attention(sizes: Sequence[int] = (2000, 20_000), block: int = 256) -> Result:
     """Forward and backward with SmolLM2's heads, on trees of 2,000 tokens and on one trunk with short branches."""
     gradient = jax.grad(lambda *inputs: kernels.forest_attention(*inputs, block_size=block).sum(), (0, 1, 2))
     compiled, rng, result = jax.jit(gradient), np.random.default_rng(0), {}

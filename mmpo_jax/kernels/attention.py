@@ -10,6 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import sequential_vmap
 
 from mmpo_jax.kernels.arrays import Array, vary_alike
@@ -35,7 +36,7 @@ def forest_attention(
     v: Annotated[Array, "T K D"],
     subtree_end: Annotated[Array, "T"],
     *,
-    block_size: int = 128,
+    block_size: int = 256,
 ) -> Annotated[Array, "T H D"]:
     """`softmax(q k / sqrt(D)) v` under `segment_mask(subtree_end)`. Head `h` reads key head `h // (H / K)`.
 
@@ -135,7 +136,8 @@ def _attend(q: Array, k: Array, v: Array, ends: Array) -> Array:
 
 
 def _attend_and_save(q: Array, k: Array, v: Array, ends: Array) -> tuple[Array, tuple[Array, ...]]:
-    out, log_total = _forward(q, k, v, ends)
+    # Named, so that a `jax.checkpoint` policy can keep them and not run the forward pass again.
+    out, log_total = (checkpoint_name(array, "forest_attention") for array in _forward(q, k, v, ends))
     return out, (q, k, v, ends, out, log_total)
 
 

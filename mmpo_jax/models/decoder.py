@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from mmpo_jax.kernels import forest_attention
@@ -25,29 +26,38 @@ def rms_norm(x: Annotated[Array, "... D"], scale: Annotated[Array, "D"], epsilon
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon) * scale).astype(x.dtype)
 
 
-def project(weights: Tree, name: str, x: Annotated[Array, "N I"]) -> Annotated[Array, "N O"]:
-    y = x @ weights[name].astype(x.dtype)
-    if f"{name}_a" in weights:
-        y += x @ weights[f"{name}_a"].astype(x.dtype) @ weights[f"{name}_b"].astype(x.dtype)
-    if f"{name}_bias" in weights:
-        y += weights[f"{name}_bias"].astype(x.dtype)
-    return y
+def linear(x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"]) -> Annotated[Array, "N O"]:
+    return jnp.einsum("ni,oi->no", x, matrix.astype(x.dtype))
 
 
 def layer(
-    architecture: Architecture, weights: Tree, x: Annotated[Array, "N W"], rotation: Rotation, attend: Attend
+    architecture: Architecture,
+    weights: Tree,
+    x: Annotated[Array, "N W"],
+    rotation: Rotation,
+    attend: Attend,
+    linear: Callable[[Array, Array], Array] = linear,
 ) -> tuple[Annotated[Array, "N W"], Any]:
     """One transformer layer over N tokens."""
+
+    def project(name: str, x: Annotated[Array, "N I"]) -> Annotated[Array, "N O"]:
+        y = linear(x, weights[name])
+        if f"{name}_a" in weights:
+            y += linear(linear(x, weights[f"{name}_a"]), weights[f"{name}_b"])
+        if f"{name}_bias" in weights:
+            y += weights[f"{name}_bias"].astype(x.dtype)
+        return checkpoint_name(y, "projection")
+
     epsilon = architecture.norm_epsilon
     normed = rms_norm(x, weights["attention_norm"], epsilon)
-    q, k, v = (project(weights, name, normed).reshape(len(x), -1, architecture.head_width) for name in "qkv")
+    q, k, v = (project(name, normed).reshape(len(x), -1, architecture.head_width) for name in "qkv")
     if architecture.qk_norm:
         q, k = rms_norm(q, weights["q_norm"], epsilon), rms_norm(k, weights["k_norm"], epsilon)
     attended, kept = attend(rotate(q, rotation), rotate(k, rotation), v)
-    x += project(weights, "o", attended.reshape(len(x), -1))
+    x += project("o", attended.reshape(len(x), -1))
 
     normed = rms_norm(x, weights["mlp_norm"], epsilon)
-    x += project(weights, "down", jax.nn.silu(project(weights, "gate", normed)) * project(weights, "up", normed))
+    x += project("down", jax.nn.silu(project("gate", normed)) * project("up", normed))
     return x, kept
 
 
@@ -66,7 +76,7 @@ class Decoder(nn.Module):
     architecture: Architecture
     mesh: Mesh
     dtype: str = "float32"
-    remat: bool = False  # recompute each layer in the backward pass instead of storing its activations
+    remat: bool = False  # recompute each layer in the backward pass instead of storing its products
 
     def setup(self) -> None:
         self.weights = {
@@ -106,6 +116,10 @@ class Decoder(nn.Module):
 
         x = self.weights["embed"][tokens.ravel()].astype(self.dtype)
         stacked = layer_weights({**self.variables, "params": self.weights})
-        x, keys_and_values = jax.lax.scan(jax.checkpoint(step, prevent_cse=False) if self.remat else step, x, stacked)
+        # Whatever is not a matrix product is cheaper to compute again than to store.
+        stored = jax.checkpoint_policies.save_only_these_names(
+            *([] if self.remat else ["projection", "forest_attention"])
+        )
+        x, keys_and_values = jax.lax.scan(jax.checkpoint(step, prevent_cse=False, policy=stored), x, stacked)
         hidden = rms_norm(x, self.weights["final_norm"], architecture.norm_epsilon)
         return hidden.reshape(*tokens.shape, -1), keys_and_values

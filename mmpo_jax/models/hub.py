@@ -110,9 +110,8 @@ def read_weights(name: str, model: Decoder, dtype: str) -> Tree:
         def read_shard(weight: Weight, index: tuple[slice, ...]) -> HostArray:
             if "{}" not in weight.hub_name:
                 return read(weight.hub_name, weight.shape, index).astype(dtype)
-            # The Hub keeps each layer apart, and projections as [out, in].
             keys = [weight.hub_name.format(layer) for layer in range(weight.shape[0])]
-            return np.stack([read(key, weight.shape[:0:-1], index[:0:-1]).T.astype(dtype, order="C") for key in keys])
+            return np.stack([read(key, weight.shape[1:], index[1:]).astype(dtype) for key in keys])
 
         def place(weight: Weight) -> jax.Array:
             sharding = on(model.mesh, *weight.axes)

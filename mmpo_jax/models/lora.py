@@ -20,6 +20,6 @@ def merge_lora(variables: Tree) -> Tree:
         return variables
     lora, layers = variables["lora"], dict(variables["params"]["layers"])
     for name in PROJECTIONS:
-        update = jax.numpy.matmul(lora[f"{name}_a"], lora[f"{name}_b"], precision="highest")
+        update = jax.numpy.matmul(lora[f"{name}_b"], lora[f"{name}_a"], precision="highest")
         layers[name] = (layers[name] + update).astype(layers[name].dtype)
     return {"params": {**variables["params"], "layers": layers}}

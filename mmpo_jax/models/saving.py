@@ -18,7 +18,7 @@ def save(folder: pathlib.Path, architecture: Architecture, variables: Tree, chat
     params, tensors = merge_lora(variables)["params"], dict[str, np.ndarray]()
     for weight, array in zip(jax.tree.leaves(describe(architecture)), jax.tree.leaves(params), strict=True):
         if "{}" in weight.hub_name:
-            tensors |= {weight.hub_name.format(index): layer.T.copy() for index, layer in enumerate(np.asarray(array))}
+            tensors |= {weight.hub_name.format(index): layer for index, layer in enumerate(np.asarray(array))}
         else:
             tensors[weight.hub_name] = np.asarray(array)
     config = {

@@ -27,7 +27,7 @@ class Weight:
 
 
 def describe(architecture: Architecture) -> Tree:
-    """The parameter tree, with a `Weight` for each array. Projections are `[layers, in, out]`."""
+    """The parameter tree, with a `Weight` for each array. Projections are `[layers, out, in]`."""
     a = architecture
     layers: Tree = {}
 
@@ -36,36 +36,36 @@ def describe(architecture: Architecture) -> Tree:
 
     def add_projection(name: str, module: str, shape: tuple[int, int], axes: tuple[str, str]) -> None:
         hub_name = f"model.layers.{{}}.{module}.{name}_proj"
-        layers[name] = Weight((a.layers, *shape), (None, *axes), f"{hub_name}.weight", std=0.5 * shape[0] ** -0.5)
+        layers[name] = Weight((a.layers, *shape), (None, *axes), f"{hub_name}.weight", std=0.5 * shape[1] ** -0.5)
         if name in a.biased:
-            layers[f"{name}_bias"] = Weight((a.layers, shape[1]), (None, None), f"{hub_name}.bias")
+            layers[f"{name}_bias"] = Weight((a.layers, shape[0]), (None, None), f"{hub_name}.bias")
 
-    widen, narrow = ("fsdp", "tensor"), ("tensor", "fsdp")
+    widen, narrow = ("tensor", "fsdp"), ("fsdp", "tensor")
     add_norm("attention_norm", "input_layernorm", a.width)
-    add_projection("q", "self_attn", (a.width, a.heads * a.head_width), widen)
-    add_projection("k", "self_attn", (a.width, a.kv_heads * a.head_width), widen)
-    add_projection("v", "self_attn", (a.width, a.kv_heads * a.head_width), widen)
-    add_projection("o", "self_attn", (a.heads * a.head_width, a.width), narrow)
+    add_projection("q", "self_attn", (a.heads * a.head_width, a.width), widen)
+    add_projection("k", "self_attn", (a.kv_heads * a.head_width, a.width), widen)
+    add_projection("v", "self_attn", (a.kv_heads * a.head_width, a.width), widen)
+    add_projection("o", "self_attn", (a.width, a.heads * a.head_width), narrow)
     if a.qk_norm:
         add_norm("q_norm", "self_attn.q_norm", a.head_width)
         add_norm("k_norm", "self_attn.k_norm", a.head_width)
     add_norm("mlp_norm", "post_attention_layernorm", a.width)
-    add_projection("gate", "mlp", (a.width, a.mlp_width), widen)
-    add_projection("up", "mlp", (a.width, a.mlp_width), widen)
-    add_projection("down", "mlp", (a.mlp_width, a.width), narrow)
+    add_projection("gate", "mlp", (a.mlp_width, a.width), widen)
+    add_projection("up", "mlp", (a.mlp_width, a.width), widen)
+    add_projection("down", "mlp", (a.width, a.mlp_width), narrow)
 
-    embed = Weight((a.vocabulary, a.width), narrow, "model.embed_tokens.weight", std=a.width**-0.5)
+    embed = Weight((a.vocabulary, a.width), widen, "model.embed_tokens.weight", std=a.width**-0.5)
     tree = {"embed": embed, "layers": layers, "final_norm": Weight((a.width,), (None,), "model.norm.weight", mean=1)}
     return tree if a.tied else {**tree, "head": dataclasses.replace(embed, hub_name="lm_head.weight")}
 
 
 def describe_lora(architecture: Architecture, rank: int) -> Tree:
-    """Adapters `x @ a @ b` on every projection. `b` starts at zero, so the model starts unchanged."""
+    """Adapters `b @ a` on every projection. `b` starts at zero, so the model starts unchanged."""
     layers, adapters = describe(architecture)["layers"], {}
     for name in PROJECTIONS:
-        (count, inputs, outputs), (_, input_axis, output_axis) = layers[name].shape, layers[name].axes
-        adapters[f"{name}_a"] = Weight((count, inputs, rank), (None, input_axis, None), std=inputs**-0.5)
-        adapters[f"{name}_b"] = Weight((count, rank, outputs), (None, None, output_axis))
+        (count, outputs, inputs), (_, output_axis, input_axis) = layers[name].shape, layers[name].axes
+        adapters[f"{name}_a"] = Weight((count, rank, inputs), (None, None, input_axis), std=inputs**-0.5)
+        adapters[f"{name}_b"] = Weight((count, outputs, rank), (None, output_axis, None))
     return adapters
 
 

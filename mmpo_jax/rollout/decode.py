@@ -43,7 +43,7 @@ def rollout_copy(model: Decoder, variables: Tree) -> Tree:
             {name: stack[index] for name, stack in stacked.items()} for index in range(model.architecture.layers)
         ],
         "final_norm": variables["params"]["final_norm"],
-        "unembed": unembedding(variables).T,
+        "unembed": unembedding(variables),
     }
 
 
@@ -64,6 +64,15 @@ def decode(
     """Samples until fewer than `min_blocks` blocks are running, or for `max_steps` tokens."""
     architecture = model.architecture
 
+    def linear(
+        x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"], dtype: Any = None
+    ) -> Annotated[Array, "N O"]:
+        if model.mesh.devices.flat[0].platform != "cpu":
+            return jnp.matmul(x, matrix.T, preferred_element_type=dtype)
+        # CPU kernels repack the right operand for every product, so the weights go left. The barriers keep them there.
+        barrier = jax.lax.optimization_barrier
+        return barrier(jnp.matmul(matrix, barrier(x.T), preferred_element_type=dtype)).T
+
     def unfinished(carry: tuple[Array, list[LayerCache], Cursors]) -> Array:
         steps, _, at = carry
         return (steps < max_steps) & (at.running.any(-1).sum() >= min_blocks)
@@ -75,12 +84,11 @@ def decode(
         rotation = architecture.rope.rotation((at.shared_length[:, None] + slot).ravel(), architecture.head_width)
         x, updated = weights["embed"][at.token.ravel()], []
         for own_weights, cache in zip(weights["layers"], caches, strict=True):
-            x, cache = layer(
-                architecture, own_weights, x, rotation, functools.partial(attend, cache, at.shared_length, slot)
-            )
+            to_cache = functools.partial(attend, cache, at.shared_length, slot)
+            x, cache = layer(architecture, own_weights, x, rotation, to_cache, linear)
             updated.append(cache)
         hidden = rms_norm(x, weights["final_norm"], architecture.norm_epsilon)
-        logits = jnp.matmul(hidden, weights["unembed"], preferred_element_type=jnp.float32)
+        logits = linear(hidden, weights["unembed"], jnp.float32)
 
         uniform = jnp.take_along_axis(at.uniform, index[..., None, None], axis=2).reshape(-1, 2)
         token, logprob, entropy = (y.reshape(slot.shape) for y in sample(logits, uniform, temperature, top_p, top_k))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 from mmpo_jax import kernels
 from mmpo_jax.models import Decoder
@@ -65,11 +64,14 @@ class Learner:
         self, state: TrainState, batch: MiniBatch, sampled: MiniBatch | None = None
     ) -> tuple[Tree, dict[str, float]]:
         """The gradient and statistics of `batch`. If it was reweighed, `sampled` is what it was before."""
-        gradients, results = optax.tree.zeros_like(state.trained), []
+        gradients, results = Tree(), []
         for rows in batch.rows:
-            gradients, *result = update.accumulate(
-                self.model, self.objective, gradients, state, self.frozen, rows, np.float32(batch.tokens)
+            new, *result = update.gradient(
+                self.model, self.objective, state, self.frozen, rows, np.float32(batch.tokens)
             )
+            # Waiting keeps the host from running ahead, which would allocate every micro-batch's gradient at once.
+            gradients = jax.block_until_ready(update.add(gradients, new) if gradients else new)
+            del new
             results.append(result)
         totals, gaps = collections.defaultdict[str, float](float), []
         for rows, (stats, logprobs) in zip((sampled or batch).rows, jax.device_get(results), strict=True):

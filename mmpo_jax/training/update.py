@@ -77,19 +77,16 @@ def loss(
     return total, ({"loss": total, **stats}, logprobs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="gradients")
-def accumulate(
-    model: Decoder,
-    objective: Objective,
-    gradients: Tree,
-    state: TrainState,
-    frozen: Tree,
-    rows: kernels.Rows,
-    tokens: Scalar,
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def gradient(
+    model: Decoder, objective: Objective, state: TrainState, frozen: Tree, rows: kernels.Rows, tokens: Scalar
 ) -> tuple[Tree, dict[str, Scalar], Annotated[Array, "R E"]]:
     differentiate = jax.grad(loss, argnums=2, has_aux=True)
-    new, (stats, logprobs) = differentiate(model, objective, state.trained, frozen, state.reference, rows, tokens)
-    return like_weights(model.architecture, model.mesh, optax.tree.add(gradients, new)), stats, logprobs
+    gradients, (stats, logprobs) = differentiate(model, objective, state.trained, frozen, state.reference, rows, tokens)
+    return like_weights(model.architecture, model.mesh, gradients), stats, logprobs
+
+
+add = jax.jit(optax.tree.add, donate_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")

@@ -89,7 +89,7 @@ def test_a_mesh_gives_one_devices_gradients_and_the_step_compiles_once(lora):
         counts = []
         for _ in range(3):
             current, _ = learner.step(current, [groups], 1e-3)
-            counts.append((update.accumulate._cache_size(), update.apply._cache_size()))
+            counts.append((update.gradient._cache_size(), update.apply._cache_size()))
         assert counts[0] == counts[-1]
     moment = current.optimizer[1].mu["lora"]["q_b"] if lora else current.optimizer[1].mu["params"]["embed"]
     assert moment.addressable_shards[0].data.size == moment.size // (2 if lora else 4)
