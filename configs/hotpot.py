@@ -28,15 +28,15 @@ def get_config(preset: str = "default") -> Config:
 
 
 def _default(config: Config) -> None:
-    config.update(steps=4, checkpoint_every=2)
+    config.update(steps=3, checkpoint_every=2)
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
     config.task.update(documents=3, chunk_tokens=256, fallback=True)
-    config.agent.update(memory_tokens=80, answer_tokens=16, system_prompt="You keep notes.")
-    config.algorithm.update(problems=2, group_size=6, probe_tokens=16, kl=0.0)
+    config.agent.update(memory_tokens=64, answer_tokens=16, system_prompt="You keep notes.")
+    config.algorithm.update(problems=2, group_size=4, probe_tokens=16, kl=0.0)
     config.rollout.update(temperature=0.7)
     config.learner.update(learning_rate=5e-5, row_tokens=1024)
-    config.warm_start.update(steps=14, problems=2, learning_rate=2e-3)
-    config.eval.update(every=2, problems=16)
+    config.warm_start.update(steps=10, problems=2, learning_rate=2e-3)
+    config.eval.update(every=0, problems=8)
 
 
 def _smoke(config: Config) -> None:

@@ -38,8 +38,8 @@ FAULTS = {
         "test_a_huge_gap_leaves_the_gradient_finite",
     ),
     "a non-finite update is applied": (
-        "training/update.py",
-        "jnp.isfinite(norm)",
+        "training/learner.py",
+        "if np.isfinite(norm := float(update.norm(gradients)))",
         "True",
         "test_a_non_finite_update_is_skipped_and_counted",
     ),

@@ -13,9 +13,11 @@ _MASKED = -1e30
 
 
 class LayerCache(NamedTuple):
-    shared_keys: Annotated[Array, "B K P D"]
+    """Keys lie transposed, as the product with the queries reads them."""
+
+    shared_keys: Annotated[Array, "B K D P"]
     shared_values: Annotated[Array, "B K P D"]
-    own_keys: Annotated[Array, "B K R S D"]
+    own_keys: Annotated[Array, "B K R D S"]
     own_values: Annotated[Array, "B K R S D"]
 
 
@@ -23,10 +25,8 @@ def empty_cache(model: Decoder, shape: PoolShape) -> list[LayerCache]:
     a, sharding = model.architecture, on(model.mesh, ROWS, "tensor")
     shared = shape.blocks, a.kv_heads, shape.shared, a.head_width
     own = shape.blocks, a.kv_heads, shape.rows, shape.own, a.head_width
-    return [
-        LayerCache(*(jnp.zeros(size, model.dtype, device=sharding) for size in (shared, shared, own, own)))
-        for _ in range(a.layers)
-    ]
+    sizes = (*shared[:-2], a.head_width, shape.shared), shared, (*own[:-2], a.head_width, shape.own), own
+    return [LayerCache(*(jnp.zeros(size, model.dtype, device=sharding) for size in sizes)) for _ in range(a.layers)]
 
 
 def store(
@@ -42,8 +42,13 @@ def store(
         slots = prefilled[layer].reshape(-1, *prefilled.shape[-2:])
         return jnp.where(source[:, None, ..., None] >= 0, jnp.moveaxis(slots[source], -2, 1), old)
 
-    sources = shared_source, shared_source, own_source, own_source
-    return LayerCache(*map(copy, cache, keys_and_values * 2, sources))
+    keys, values = keys_and_values
+    return LayerCache(
+        copy(cache.shared_keys.mT, keys, shared_source).mT,
+        copy(cache.shared_values, values, shared_source),
+        copy(cache.own_keys.mT, keys, own_source).mT,
+        copy(cache.own_values, values, own_source),
+    )
 
 
 def attend(
@@ -55,20 +60,21 @@ def attend(
     v: Annotated[Array, "BR K D"],
 ) -> tuple[Annotated[Array, "BR H D"], LayerCache]:
     """Writes each row's new key and value at its `slot`, then attends over its block's prefix and its own slots."""
-    blocks, kv_heads, rows, own, width = cache.own_keys.shape
-    shared = cache.shared_keys.shape[2]
-    place = jnp.arange(blocks)[:, None], slice(None), jnp.arange(rows), slot
+    blocks, kv_heads, rows, own, width = cache.own_values.shape
+    shared = cache.shared_values.shape[2]
+    row = jnp.arange(blocks)[:, None], slice(None), jnp.arange(rows)
+    k, v = (new.reshape(blocks, rows, kv_heads, width) for new in (k, v))
     cache = cache._replace(
-        own_keys=cache.own_keys.at[place].set(k.reshape(blocks, rows, kv_heads, width), mode="promise_in_bounds"),
-        own_values=cache.own_values.at[place].set(v.reshape(blocks, rows, kv_heads, width), mode="promise_in_bounds"),
+        own_keys=cache.own_keys.at[*row, :, slot].set(k, mode="promise_in_bounds"),
+        own_values=cache.own_values.at[*row, slot].set(v, mode="promise_in_bounds"),
     )
 
     def product(spec: str, left: Array, right: Array) -> Array:
         return jnp.einsum(spec, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 
     queries = q.reshape(blocks, rows, kv_heads, -1, width).swapaxes(1, 2)
-    shared_scores = product("bkrgd,bkpd->bkrgp", queries, cache.shared_keys)
-    own_scores = product("bkrgd,bkrsd->bkrgs", queries, cache.own_keys)
+    shared_scores = product("bkrgd,bkdp->bkrgp", queries, cache.shared_keys)
+    own_scores = product("bkrgd,bkrds->bkrgs", queries, cache.own_keys)
     shared_scores = jnp.where(jnp.arange(shared) < shared_length[:, None, None, None, None], shared_scores, _MASKED)
     own_scores = jnp.where(jnp.arange(own) <= slot[:, None, :, None, None], own_scores, _MASKED)
     peak = jnp.maximum(shared_scores.max(-1, keepdims=True), own_scores.max(-1, keepdims=True))

@@ -89,9 +89,12 @@ class Learner:
         results = []
         for batch, as_sampled in zip(batches, sampled, strict=True):
             gradients, stats = self.gradients(state, batch, as_sampled)
-            state, norm = update.apply(self.model, self.optimizer, state, gradients, np.float32(learning_rate))
+            # Deciding on the host lets the step run in place: a compiled choice keeps both states alive.
+            if np.isfinite(norm := float(update.norm(gradients))):
+                state = update.apply(self.model, self.optimizer, state, gradients, np.float32(learning_rate))
+                jax.block_until_ready(state)
             del gradients  # or two sets would be alive during the next mini-batch
-            results.append({**stats, "grad_norm": float(norm)})
+            results.append({**stats, "grad_norm": norm})
         results = results or [dict.fromkeys(("loss", "grad_norm", "logprob_gap"), np.nan)]  # nothing to train: a skip
         return state, {
             **{name: float(np.mean([result[name] for result in results])) for name in results[0]},

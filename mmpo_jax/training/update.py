@@ -87,18 +87,16 @@ def gradient(
 
 
 add = jax.jit(optax.tree.add, donate_argnums=0)
+norm = jax.jit(optax.tree.norm)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
 def apply(
     model: Decoder, optimizer: Optimizer, state: TrainState, gradients: Tree, learning_rate: Scalar
-) -> tuple[TrainState, Scalar]:
-    """The next state and the gradient's norm. If the norm is not finite, nothing changes."""
-    norm = optax.tree.norm(gradients)
+) -> TrainState:
     updates, moments = optimizer.transform.update(gradients, state.optimizer, state.trained)
-    stepped = optax.tree.add_scale(state.trained, -learning_rate, updates), moments
-    trained, moments = optax.tree.where(jnp.isfinite(norm), stepped, (state.trained, state.optimizer))
-    return like_weights(model.architecture, model.mesh, TrainState(trained, moments, state.reference)), norm
+    trained = optax.tree.add_scale(state.trained, -learning_rate, updates)
+    return like_weights(model.architecture, model.mesh, TrainState(trained, moments, state.reference))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="keep_reference", donate_argnames="trained")

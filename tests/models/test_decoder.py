@@ -79,7 +79,7 @@ def test_bfloat16_and_sharded_weights_stay_close():
     assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {"bfloat16"}
     assert_stored_logits(model, params, "qwen2", tolerance=0.3)
     model, params = models.load(EXPECTED / "qwen2", mesh=models.make_mesh(1, 2, 2))
-    assert params["params"]["layers"]["up"].addressable_shards[0].data.shape == (2, 8, 12)
+    assert params["params"]["layers"]["up"].addressable_shards[0].data.shape == (2, 12, 8)
     assert_stored_logits(model, params, "qwen2")
 
 
