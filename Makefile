@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: run test lint faults install
+.PHONY: run test lint faults benchmarks install
 
 run: $(READY)
 	$(BIN)/python -m mmpo_jax.train --config=configs/hotpot.py $(ARGS)
@@ -19,6 +19,9 @@ lint: $(READY)
 
 faults: $(READY)
 	$(BIN)/python -m tests.faults
+
+benchmarks: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 install: $(READY)
 

@@ -25,12 +25,13 @@ _STEPS = [
     *(f"B/{peer}" for peer in tables.PEERS),
 ]
 MEASUREMENTS = ["fold", "logprobs", "attention", "decode", "uneven", "restart", *_STEPS]
+_SLOW = ["B-205/ours", "B-paper/ours", "B/trl", "B/tunix"]  # each takes many minutes a step on two cores
 
 
 def take(name: str, steps: int) -> dict[str, Any]:
     if name == "restart":
         with tempfile.TemporaryDirectory() as cache:
-            flags = "step", "--workload=A", "--steps=1", f"--compile-cache={cache}"
+            flags = "step", "--workload=A", "--steps=0", f"--compile-cache={cache}"
             return {start: _run(*flags) for start in ("first", "second")}
     workload, _, trainer = name.partition("/")
     if trainer:
@@ -59,6 +60,7 @@ def main() -> None:
     parser.add_argument("--out", type=pathlib.Path, default="runs/benchmarks", help="the folder for the results")
     parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=MEASUREMENTS, metavar="NAME")
     parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first")
+    parser.add_argument("--quick", action="store_true", help=f"time only the first step of {', '.join(_SLOW)}")
     flags = parser.parse_args()
     path, now = flags.out / "results.json", setting()
     results = json.loads(path.read_text()) if path.exists() else {"format": 1, "setting": now, "measurements": {}}
@@ -69,7 +71,7 @@ def main() -> None:
         if name not in results["measurements"]:
             print(f"measuring {name}", file=sys.stderr, flush=True)
             try:
-                results["measurements"][name] = take(name, flags.steps)
+                results["measurements"][name] = take(name, 0 if flags.quick and name in _SLOW else flags.steps)
             except subprocess.CalledProcessError as error:  # a peer may run out of memory; the rest still counts
                 failed.append(f"{name} ended with status {error.returncode}")
         write_text(path, json.dumps(results, indent=1) + "\n")

@@ -17,14 +17,14 @@ from mmpo_jax.training.trainer import Trainer
 
 
 def time_steps(experiment: Experiment, steps: int) -> dict[str, Any]:
-    """One step that compiles, then `steps` steady ones."""
+    """One step that compiles, then `steps` steady ones. With none, the first stands in, compile time and all."""
     clock, trainer, rows = measure.CompileClock(), Trainer(experiment), []
     for step in range(1, steps + 2):
         programs, host_started = clock.programs, time.thread_time()
         row, groups = trainer.rl_step(step)  # it returns the gradient norm, so the update has finished
         rows.append({**row, "host": time.thread_time() - host_started, "programs": clock.programs - programs})
     first, *steady = rows
-    median = {name: statistics.median(row[name] for row in steady) for name in first}
+    median = {name: statistics.median(row[name] for row in steady or rows) for name in first}
     result = {
         "seconds": median["seconds"],
         "steps": [row["seconds"] for row in steady],

@@ -26,7 +26,7 @@ from mmpo_jax.training.runtime import configure_process
 Result = dict[str, Any]
 
 
-def decode(model: str = workloads.MODEL, sampled: int = 64) -> Result:
+def decode(model: str = workloads.MODEL, sampled: int = 32) -> Result:
     """Sampled tokens a second, prefill included, after 16-token prompts that share nothing."""
     engine, result = _engine(model, max_rows=64), {}
     for rows in (16, 64):
@@ -37,7 +37,7 @@ def decode(model: str = workloads.MODEL, sampled: int = 64) -> Result:
     return result
 
 
-def uneven(model: str = workloads.MODEL, calls: int = 96, rows: int = 16) -> Result:
+def uneven(model: str = workloads.MODEL, calls: int = 64, rows: int = 16) -> Result:
     """Sampled tokens a second with replies of 8 to 256 tokens, and with as many tokens in replies of one length."""
     engine = _engine(model, rows)
     lengths = np.random.default_rng(0).permutation(np.linspace(8, 256, calls).round().astype(int)).tolist()

@@ -25,7 +25,7 @@ def time_peer(peer: str, name: str, steps: int, micro_batch_tokens: int) -> dict
         results.append({"micro_batch": micro_batch, **environments.run(peer, f"{peer}_step", job | turn)})
     first, *steady = (sum(seconds) for seconds in zip(*(result["seconds"] for result in results), strict=True))
     return {
-        "seconds": statistics.median(steady),
+        "seconds": statistics.median(steady or [first]),
         "steps": steady,
         "first_step_seconds": first,
         "peak_bytes": max(result["peak_bytes"] for result in results),
@@ -38,14 +38,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", choices=workloads.WORKLOADS, required=True)
     parser.add_argument("--only", choices=["ours", *_MICRO_BATCH_TOKENS], default="ours")
-    parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first")
+    parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first; with 0 the first is timed")
     parser.add_argument("--micro-batch-tokens", type=int, help="a peer's; rounded down to a power of two of sequences")
     parser.add_argument(
         "--compile-cache", default="", help="our persistent cache; by default none, to show compile time"
     )
     flags = parser.parse_args()
-    if flags.steps < 1:
-        parser.error("--steps must be at least 1")
+    if flags.steps < 0:
+        parser.error("--steps cannot be negative")
     if flags.only == "ours":
         configure_process(flags.compile_cache)
         result = ours.time_steps(workloads.experiment(workloads.WORKLOADS[flags.workload]), flags.steps)

@@ -81,17 +81,17 @@ def _steps(taken: Measurements) -> Iterator[Row]:
         if "/" in name
     ]
     if "restart" in taken:
-        runs.append(("A, second start", "ours", taken["restart"]["second"]))
+        runs += [(f"A, {start} start with a cache", "ours", result) for start, result in taken["restart"].items()]
     for workload, trainer, result in runs:
         steps, own = result["steps"], ["", "", ""]
         if trainer == "ours":
             phases = " + ".join(f"{result.get(f'seconds/{name}', 0):.1f}" for name in ("rollout", "probe", "update"))
             own = [phases, f"{result['compile_seconds']:.1f}", f"{_floor(result):.1f}"]
-        spread = f"{result['seconds']:.1f} ({min(steps):.1f} to {max(steps):.1f}; {len(steps)})"
+        spread = f"{min(steps):.1f} to {max(steps):.1f}; {len(steps)}" if steps else "the first step alone"
         yield (
             workload,
             _NAMES[trainer],
-            spread,
+            f"{result['seconds']:.1f} ({spread})",
             f"{result['first_step_seconds']:.1f}",
             f"{result['peak_bytes'] / 1e9:.1f}",
             *own,

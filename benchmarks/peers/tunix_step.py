@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import time
 from typing import Any
 
@@ -76,6 +77,7 @@ def main() -> None:
             run_step(*args)
             jax.block_until_ready(nnx.state(cluster.actor_trainer.model))
             times.append(time.perf_counter())
+            print(f"step {len(times) - 1}: {times[-1] - times[-2]:.1f} s", file=sys.stderr)
 
         learner._run_global_step = timed_step
         learner.train([{"prompts": prompts}] * (job["steps"] + 1))
