@@ -63,7 +63,8 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help=f"time only the first step of {', '.join(_SLOW)}")
     flags = parser.parse_args()
     path, now = flags.out / "results.json", setting()
-    results = json.loads(path.read_text()) if path.exists() else {"format": 1, "setting": now, "measurements": {}}
+    fresh = {"format": 1, "setting": now, "measurements": {}}
+    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else fresh
     if results["setting"] != now:
         parser.error(f"{path} comes from other hardware or code. Choose another --out, or remove that folder.")
     failed = []

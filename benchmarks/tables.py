@@ -75,11 +75,8 @@ def _floor(result: Mapping[str, float]) -> float:
 
 
 def _steps(taken: Measurements) -> Iterator[Row]:
-    runs = [
-        (*name.split("/"), result)
-        for name, result in sorted(taken.items(), key=lambda item: item[0].split("/"))
-        if "/" in name
-    ]
+    names = sorted(name.split("/") for name in taken if "/" in name)
+    runs = [(workload, trainer, taken[f"{workload}/{trainer}"]) for workload, trainer in names]
     if "restart" in taken:
         runs += [(f"A, {start} start with a cache", "ours", result) for start, result in taken["restart"].items()]
     for workload, trainer, result in runs:

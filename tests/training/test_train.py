@@ -104,7 +104,7 @@ def test_loras_reference_holds_no_second_copy_of_the_base():
 def test_several_skipped_steps_stop_the_run(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"3 steps in a row.*no episode has a reward"):
         train(smoke(**APPENDER, task__reward="tests.outside:no_reward"), tmp_path / "unrewarded")
-    monkeypatch.setattr(update, "apply", lambda model, optimizer, state, gradients, rate: (state, np.nan))
+    monkeypatch.setattr(update, "norm", lambda gradients: np.nan)
     with pytest.raises(UserError, match=r"3 steps in a row.*not finite"):
         train(smoke(), tmp_path / "diverged")
     assert read_lines(tmp_path / "diverged" / "metrics.jsonl")[-1]["warm_start/grad_norm"] is None
