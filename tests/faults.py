@@ -39,8 +39,8 @@ FAULTS = {
     ),
     "a non-finite update is applied": (
         "training/learner.py",
-        "if np.isfinite(norm := float(update.norm(gradients)))",
-        "True",
+        "np.isfinite(norm := float(update.norm(gradients)))",
+        "(norm := float(update.norm(gradients))) != 0",
         "test_a_non_finite_update_is_skipped_and_counted",
     ),
     "training ignores the temperature": (
