@@ -11,8 +11,8 @@ from typing import Any
 from benchmarks import environments, ours, workloads
 from mmpo_jax.training.runtime import configure_process
 
-# Sequences in a peer's micro-batch: the fastest that fit in 24 GB, of those that docs/performance.md lists.
-_MICRO_BATCH_TOKENS = {"trl": 2400, "tunix": 2400}
+# The fastest on workload A of those that docs/performance.md lists, and also the leanest.
+_MICRO_BATCH_TOKENS = {"trl": 1200, "tunix": 1200}
 
 
 def time_peer(peer: str, name: str, steps: int, micro_batch_tokens: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 import jax
+import numpy as np
 import optax
 import transformers
 from flax import nnx
@@ -80,7 +81,7 @@ def main() -> None:
             print(f"step {len(times) - 1}: {times[-1] - times[-2]:.1f} s", file=sys.stderr)
 
         learner._run_global_step = timed_step
-        learner.train([{"prompts": prompts}] * (job["steps"] + 1))
+        learner.train([{"prompts": np.array(prompts)}] * (job["steps"] + 1))
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     protocol.report(["google-tunix", "jax"], peak, seconds=[end - start for start, end in itertools.pairwise(times)])
 
