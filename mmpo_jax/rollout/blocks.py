@@ -56,8 +56,8 @@ def plan(requests: Sequence[Request], max_rows: int, shards: int) -> tuple[list[
     return blocks, PoolShape(
         blocks=shards * min(bucket(-(-len(blocks) // shards), steps=2), max_rows // rows),
         rows=rows,
-        shared=bucket(max(block.shared for block in blocks), 128, steps=4),
-        own=bucket(own, 64, steps=2),
+        shared=bucket(max(block.shared for block in blocks), 32, steps=4),
+        own=bucket(own, 32, steps=2),
     )
 
 
