@@ -28,14 +28,14 @@ MEASUREMENTS = ["fold", "logprobs", "attention", "decode", "uneven", "restart", 
 _SLOW = ["B-205/ours", "B-paper/ours", "B/trl", "B/tunix"]  # each takes many minutes a step on two cores
 
 
-def take(name: str, steps: int) -> dict[str, Any]:
+def take(name: str, steps: int, *step_flags: str) -> dict[str, Any]:
     if name == "restart":
         with tempfile.TemporaryDirectory() as cache:
             flags = "step", "--workload=A", "--steps=0", f"--compile-cache={cache}"
             return {start: _run(*flags) for start in ("first", "second")}
     workload, _, trainer = name.partition("/")
     if trainer:
-        return _run("step", f"--workload={workload}", f"--only={trainer}", f"--steps={steps}")
+        return _run("step", f"--workload={workload}", f"--only={trainer}", f"--steps={steps}", *step_flags)
     return _run("parts", name)
 
 
@@ -47,7 +47,8 @@ def setting() -> dict[str, str]:
     hardware = f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}, {memory:.0f} GiB"
     if environments.HAS_GPU:
         hardware += ", " + subprocess.check_output(["nvidia-smi", "-L"], text=True).split(": ")[1].split(" (")[0]
-    code = b"".join(path.read_bytes() for path in sorted(environments.ROOT.glob("mmpo_jax/**/*.py")))
+    paths = sorted(path for top in ("mmpo_jax", "benchmarks") for path in environments.ROOT.glob(f"{top}/**/*.py"))
+    code = b"".join(path.read_bytes() for path in paths)
     return {"hardware": hardware, "code": hashlib.sha256(code).hexdigest()[:16]}
 
 
@@ -61,6 +62,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=MEASUREMENTS, metavar="NAME")
     parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first")
     parser.add_argument("--quick", action="store_true", help=f"time only the first step of {', '.join(_SLOW)}")
+    parser.add_argument("--micro-batch-tokens", type=int, default=0, help="the peers', in place of the default")
     flags = parser.parse_args()
     path, now = flags.out / "results.json", setting()
     fresh = {"format": 1, "setting": now, "measurements": {}}
@@ -69,10 +71,11 @@ def main() -> None:
         parser.error(f"{path} comes from other hardware or code. Choose another --out, or remove that folder.")
     failed = []
     for name in flags.only:
-        if name not in results["measurements"]:
+        steps, taken = 0 if flags.quick and name in _SLOW else flags.steps, results["measurements"].get(name)
+        if taken is None or ("steps" in taken and len(taken["steps"]) < steps):
             print(f"measuring {name}", file=sys.stderr, flush=True)
             try:
-                results["measurements"][name] = take(name, 0 if flags.quick and name in _SLOW else flags.steps)
+                results["measurements"][name] = take(name, steps, f"--micro-batch-tokens={flags.micro_batch_tokens}")
             except subprocess.CalledProcessError as error:  # a peer may run out of memory; the rest still counts
                 failed.append(f"{name} ended with status {error.returncode}")
         write_text(path, json.dumps(results, indent=1) + "\n")

@@ -21,7 +21,7 @@ from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.engine import Engine
 from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.training.runtime import configure_process
+from mmpo_jax.runs.runtime import configure_process
 
 Result = dict[str, Any]
 

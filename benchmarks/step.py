@@ -8,11 +8,12 @@ import json
 import statistics
 from typing import Any
 
-from benchmarks import environments, ours, workloads
-from mmpo_jax.training.runtime import configure_process
+from benchmarks import environments, ours, tables, workloads
+from mmpo_jax.runs.runtime import configure_process
 
 # The fastest on workload A of those that docs/performance.md lists, and also the leanest.
-_MICRO_BATCH_TOKENS = {"trl": 1200, "tunix": 1200}
+# A GPU's is a guess that nobody has tuned.
+_MICRO_BATCH_TOKENS = 9600 if environments.HAS_GPU else 1200
 
 
 def time_peer(peer: str, name: str, steps: int, micro_batch_tokens: int) -> dict[str, Any]:
@@ -21,6 +22,7 @@ def time_peer(peer: str, name: str, steps: int, micro_batch_tokens: int) -> dict
     for turn in workloads.turns(workloads.experiment(workload)):
         fitting = micro_batch_tokens // (len(turn["prompts"][0]) + turn["sampled_tokens"])
         micro_batch = min(workload.problems * workload.rollouts, 1 << max(fitting.bit_length() - 1, 0))
+        micro_batch = max(micro_batch, 2 if peer == "tunix" else 1)  # its smallest is a group
         job = {"model": workloads.MODEL, "rollouts": workload.rollouts, "steps": steps, "micro_batch": micro_batch}
         results.append({"micro_batch": micro_batch, **environments.run(peer, f"{peer}_step", job | turn)})
     first, *steady = (sum(seconds) for seconds in zip(*(result["seconds"] for result in results), strict=True))
@@ -37,7 +39,7 @@ def time_peer(peer: str, name: str, steps: int, micro_batch_tokens: int) -> dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", choices=workloads.WORKLOADS, required=True)
-    parser.add_argument("--only", choices=["ours", *_MICRO_BATCH_TOKENS], default="ours")
+    parser.add_argument("--only", choices=["ours", *tables.PEERS], default="ours")
     parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first; with 0 the first is timed")
     parser.add_argument("--micro-batch-tokens", type=int, help="a peer's; rounded down to a power of two of sequences")
     parser.add_argument(
@@ -50,9 +52,7 @@ def main() -> None:
         configure_process(flags.compile_cache)
         result = ours.time_steps(workloads.experiment(workloads.WORKLOADS[flags.workload]), flags.steps)
     else:
-        result = time_peer(
-            flags.only, flags.workload, flags.steps, flags.micro_batch_tokens or _MICRO_BATCH_TOKENS[flags.only]
-        )
+        result = time_peer(flags.only, flags.workload, flags.steps, flags.micro_batch_tokens or _MICRO_BATCH_TOKENS)
     print(json.dumps({"workload": flags.workload, "trainer": flags.only, **result}))
 
 

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from mmpo_jax.evaluation.tables import Table
+
 PEERS = {"trl": "TRL", "tunix": "Tunix"}
 _NAMES = {"ours": "mmpo_jax", **PEERS}
 _SPEEDUPS = {"A": 5, "B": 7, "C": 1.5}
@@ -26,8 +28,7 @@ def render(results: Mapping[str, Any]) -> str:
 
 
 def _table(header: Row, rows: Iterable[Row]) -> str:
-    lines = [f"| {' | '.join(row)} |\n" for row in (header, *rows)]
-    return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]]) if lines[1:] else ""
+    return Table("", header, filled).markdown().lstrip() if (filled := list(rows)) else ""
 
 
 def _target(name: str, value: float, comparison: str, goal: float) -> Row:
@@ -40,7 +41,10 @@ def _step_targets(taken: Measurements) -> Iterator[Row]:
         peers = {label: taken[key] for peer, label in PEERS.items() if (key := f"{workload}/{peer}") in taken}
         if workload in own and peers:
             (label, peer), ours = min(peers.items(), key=lambda item: item[1]["seconds"]), own[workload]
-            yield _target(f"{workload}: {label}'s step over ours", peer["seconds"] / ours["seconds"], "at least", goal)
+            gaps = [f"{absent} not timed" for absent in PEERS.values() if absent not in peers]
+            gaps += ["fewer than 3 steady steps"] * (min(len(peer["steps"]), len(ours["steps"])) < 3)
+            name = f"{workload}: {label}'s step over ours" + f" ({'; '.join(gaps)})" * bool(gaps)
+            yield _target(name, peer["seconds"] / ours["seconds"], "at least", goal)
             if workload == "A":
                 yield _target(f"A: our memory over {label}'s", ours["peak_bytes"] / peer["peak_bytes"], "at most", 0.5)
     for workload in sorted(own.keys() & {"A", "B"}):
@@ -53,7 +57,8 @@ def _step_targets(taken: Measurements) -> Iterator[Row]:
     if own:
         host = max(result["host_seconds"] / result["seconds"] for result in own.values())
         yield _target("Host work over the step, worst workload", host, "at most", 0.1)
-        yield _target("Compiles after the first step", sum(r["compiles_when_warm"] for r in own.values()), "at most", 0)
+    if warm := [result["compiles_when_warm"] for result in own.values() if result["steps"]]:
+        yield _target("Compiles after the first step", sum(warm), "at most", 0)
 
 
 def _part_targets(taken: Measurements) -> Iterator[Row]:
@@ -66,6 +71,14 @@ def _part_targets(taken: Measurements) -> Iterator[Row]:
     if sizes := taken.get("logprobs"):
         name = f"`logprobs_and_entropy` over plain ({sizes['ours'] / 1e9:.1f} and {sizes['plain'] / 1e9:.1f} GB)"
         yield _target(name, sizes["ours"] / sizes["plain"], "at most", 0.25)
+    if forests := list(taken.get("attention", {}).values()):
+        for cost, unit in (("seconds", "blocks"), ("bytes", "tokens")):
+            small, *large = (forest[cost] / forest[unit] for forest in forests)
+            name = f"Forest attention: {cost} over {unit}, the worse large forest over the small"
+            yield _target(name, max(large) / small, "at most", 1.5)
+    if starts := taken.get("restart"):
+        share = starts["second"]["compile_seconds"] / starts["first"]["compile_seconds"]
+        yield _target("Compile time of a second start over the first", share, "at most", 0.25)
     if folded := taken.get("fold"):
         yield _target(f"Seconds to `fold` {folded['tokens']:,} tokens", folded["seconds"], "at most", 2)
 

@@ -86,7 +86,7 @@ class RandomWords(Task):
         self._workload, self._template_tokens = Workload(**config.task.options), len(codec.encode(_messages("")))
         pieces = [codec.decode([token]) for token in range(min(len(codec.tokenizer), 10_000))]
         words = [piece for piece in pieces if piece.isascii() and piece[:1] == " " and piece[1:].isalpha()]
-        self._words = words or [piece for piece in pieces if piece.isascii() and piece.isalpha()]
+        self._words = words or [piece for piece in pieces if piece.isascii() and piece.isalpha() and not piece[1:]]
 
     def size(self, split: str) -> int:
         return 1000

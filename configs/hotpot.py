@@ -10,21 +10,17 @@ Expect the warm start to teach the format. So few steps and questions show the m
     one_gpu    Qwen2.5-7B with LoRA over a frozen bfloat16 base, for one 80 GB GPU
     paper_7b   all weights of Qwen2.5-7B in the paper's layout, for a pod
     paper_14b  the same for Qwen2.5-14B
+    memagent   for `evaluate`: the released MemAgent model by its own protocol, with prompt files that you supply
 
-The last four have never run on an accelerator. MMPO's hyperparameters are unknown to us, so the paper presets
+The last five have never run on an accelerator. MMPO's hyperparameters are unknown to us, so the paper presets
 borrow MemAgent's.
 """
 
-from mmpo_jax.config import Config, defaults
-from mmpo_jax.errors import UserError, suggest
+from mmpo_jax.config import Config, from_preset
 
 
 def get_config(preset: str = "default") -> Config:
-    if preset not in _PRESETS:
-        raise UserError(f"The config hotpot has no preset {preset!r}. {suggest(preset, _PRESETS)}")
-    config = defaults()
-    _PRESETS[preset](config)
-    return config
+    return from_preset("hotpot", preset, _PRESETS)
 
 
 def _default(config: Config) -> None:
@@ -75,13 +71,23 @@ def _paper_7b(config: Config) -> None:
     config.agent.update(layout="paper", memory_tokens=1024, answer_tokens=1024)
     config.algorithm.update(problems=128, group_size=16, mini_batches=16, probe_tokens=128)
     config.learner.update(learning_rate=1e-6, warmup_steps=20, row_tokens=16384)
-    config.eval.update(temperature=0.7, top_p=0.95)
+    config.eval.update(temperature=0.7, top_p=0.95, yarn_factor=4.0, lengths=tuple(50 << n for n in range(10)))
 
 
 def _paper_14b(config: Config) -> None:
     _paper_7b(config)
     config.model.name = "Qwen/Qwen2.5-14B-Instruct"
     config.algorithm.problems = 256
+
+
+def _memagent(config: Config) -> None:
+    _paper_7b(config)
+    config.mesh.update(fsdp=1, tensor=1)
+    config.model.name = "BytedTsinghua-SIA/RL-MemoryAgent-7B"
+    config.task.first_answer_only = True
+    config.agent.update({key: f"file:memagent/{key}.txt" for key in ("memory_prompt", "answer_prompt", "empty_memory")})
+    config.agent.answer_after = "the answer is"
+    config.eval.methods = ("agent",)
 
 
 _PRESETS = {
@@ -91,4 +97,5 @@ _PRESETS = {
     "one_gpu": _one_gpu,
     "paper_7b": _paper_7b,
     "paper_14b": _paper_14b,
+    "memagent": _memagent,
 }

@@ -4,7 +4,20 @@ import importlib
 from types import ModuleType
 
 __version__ = "0.1.0"
-__all__ = ["agents", "config", "data", "errors", "kernels", "models", "rollout", "scoring", "tasks", "training"]
+__all__ = [
+    "agents",
+    "config",
+    "data",
+    "errors",
+    "evaluation",
+    "kernels",
+    "models",
+    "rollout",
+    "runs",
+    "scoring",
+    "tasks",
+    "training",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

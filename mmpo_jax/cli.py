@@ -3,27 +3,43 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.errors import Interrupted, UserError
+from mmpo_jax.runs.settings import run_config
 
 _OVERRIDE = "--config."
 
 
-def make_parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def make_parser(command: str, description: str | None, *, configurable: bool = True) -> argparse.ArgumentParser:
+    overriding = "Override any config key with --config.KEY=VALUE, such as --config.algorithm.name=grpo."
+    return argparse.ArgumentParser(
         prog=f"python -m mmpo_jax.{command}",
         description=description,
-        epilog="Override any config key with --config.KEY=VALUE, such as --config.algorithm.name=grpo.",
+        epilog=overriding if configurable else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", required=True, metavar="FILE[:PRESET]", help="a config file or a built-in name")
-    return parser
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[Config, argparse.Namespace]:
+def add_config(parser: argparse.ArgumentParser, *, or_runs: bool = False) -> None:
+    """With `or_runs`, the configs of runs may stand in for `--config`."""
+    flags = parser.add_mutually_exclusive_group(required=True) if or_runs else parser
+    flags.add_argument("--config", required=not or_runs, metavar="FILE[:PRESET]", help="a file or a built-in name")
+    if or_runs:
+        flags.add_argument("--workdir", action="extend", nargs="+", metavar="DIR", help="runs, with their own configs")
+
+
+def configs(flags: argparse.Namespace, overrides: Mapping[str, str]) -> list[Config]:
+    """What the flags of `add_config(or_runs=True)` name."""
+    if flags.config is not None:
+        return [load_config(flags.config, overrides)]
+    return [run_config(folder, overrides) for folder in flags.workdir]
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str]]:
+    """The command's own flags, and the config keys to override."""
     overrides, others = {}, []
     words = list(sys.argv[1:] if argv is None else argv)
     while words:
@@ -34,8 +50,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
         if not equals and (not words or words[0].startswith("--")):
             raise UserError(f"{word} has no value. Write {word}=VALUE.")
         overrides[key] = value if equals else words.pop(0)
-    flags = parser.parse_args(others)
-    return load_config(flags.config, overrides), flags
+    return parser.parse_args(others), overrides
 
 
 @contextlib.contextmanager

@@ -6,13 +6,16 @@ example: python -m mmpo_jax.train --config=configs/hotpot.py:smoke --config.step
 from collections.abc import Sequence
 
 from mmpo_jax import cli
+from mmpo_jax.config import load_config
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.make_parser("train", __doc__)
+    cli.add_config(parser)
     parser.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME-HASH, from the config)")
     with cli.command():
-        config, flags = cli.parse(parser, argv)
+        flags, overrides = cli.parse(parser, argv)
+        config = load_config(flags.config, overrides)
         from mmpo_jax.training import train  # JAX is slow to import, so the flags are checked first
 
         train(config, flags.workdir)

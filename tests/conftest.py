@@ -16,6 +16,15 @@ def real_data():
     return pathlib.Path(folder)
 
 
+@pytest.fixture(scope="session")
+def lab_run(tmp_path_factory, compile_cache):
+    """A finished run. Tests that write into it take a copy."""
+    from mmpo_jax.training import train
+    from tests.tiny import smoke
+
+    return train(smoke("lab"), tmp_path_factory.mktemp("lab") / "run").workdir
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """One cache for all workers and the commands they launch, and not the user's own."""

@@ -111,7 +111,7 @@ FAULTS = {
     ),
     "the sampling key does not advance": (
         "rollout/runner.py",
-        "running.rollout, len(running.episode.calls))",
+        "running.rollout, running.calls)",
         "running.rollout)",
         "test_every_step_problem_rollout_and_turn_has_its_own_randomness",
     ),
@@ -168,6 +168,12 @@ FAULTS = {
         "prompt = backend.codec.encode(call.messages)",
         "prompt = backend.codec.encode(call.messages)[call.max_tokens - backend.context :]",
         "test_a_prompt_that_does_not_fit_is_never_truncated",
+    ),
+    "the advantage's sign is flipped": (
+        "training/credit.py",
+        "Sample(call, episode.advantages[call.turn])",
+        "Sample(call, -episode.advantages[call.turn])",
+        "test_rl_teaches_the_lab_policy_what_to_keep",
     ),
     "constant groups go unexplained": (
         "training/display.py",

@@ -47,5 +47,5 @@ def plain_logprobs(decoder, variables, prompt, ids, temperature=1.0):
 _apply = jax.jit(lambda decoder, variables, ids: decoder.apply(variables, ids), static_argnums=0)
 
 
-def smoke(**overrides):
-    return load_config("hotpot:smoke", {key.replace("__", "."): value for key, value in overrides.items()})
+def smoke(config="hotpot", **overrides):
+    return load_config(f"{config}:smoke", {key.replace("__", "."): value for key, value in overrides.items()})

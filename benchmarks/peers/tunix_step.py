@@ -46,7 +46,7 @@ def main() -> None:
     # It masks by pad id, which in SmolLM2 is also the end of each message.
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"], pad_token="<empty_output>")
     # Its smallest micro-batch is a group, so groups are halved until one fits. The tokens are the same.
-    group = max(2, min(job["rollouts"], job["micro_batch"]))
+    group = min(job["rollouts"], job["micro_batch"])
     prompts = protocol.prompt_texts(job, tokenizer) * (job["rollouts"] // group)
     length, sampled = len(job["prompts"][0]), job["sampled_tokens"]
     config = rl_cluster.ClusterConfig(

@@ -1,6 +1,7 @@
 """MemAgent's agent: read a chunk, rewrite the memory, and in the end answer from the memory alone."""
 
 import itertools
+import re
 
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
@@ -24,10 +25,12 @@ class Overwrite:
         self._options = options = config.agent
         self._anchor = config.algorithm.anchor
         self._opening = [system(Template(options.system_prompt))] if options.system_prompt else []
-        self._memory_prompt = Template(options.memory_prompt or _MEMORY_PROMPTS[options.layout])
-        self._memory_prompt.check("agent.memory_prompt", ["chunk", "memory"], ["question"])
-        self._answer_prompt = Template(options.answer_prompt or _ANSWER_PROMPT)
-        self._answer_prompt.check("agent.answer_prompt", ["question", "memory"])
+        if options.answer_after and not options.answer_prompt:
+            raise UserError("agent.answer_after is set, but our prompt asks for a box. Set agent.answer_prompt too.")
+        self.memory_prompt = _template(options.memory_prompt or _MEMORY_PROMPTS[options.layout])
+        self.memory_prompt.check("agent.memory_prompt", ["chunk", "memory"], ["question"])
+        self.answer_prompt = _template(options.answer_prompt or _ANSWER_PROMPT)
+        self.answer_prompt.check("agent.answer_prompt", ["question", "memory"])
 
     def __call__(self, reading: Reading) -> Steps:
         if not isinstance(reading, Reading):
@@ -37,24 +40,31 @@ class Overwrite:
             )
         memory: Content = self._options.empty_memory
         for chunk in reading.chunks:
-            prompt = self._memory_prompt.fill(question=reading.question, chunk=chunk, memory=memory)
+            prompt = self.memory_prompt.fill(question=reading.question, chunk=chunk, memory=memory)
             memory = yield Call([*self._opening, user(prompt)], self._options.memory_tokens)
             yield Memory(memory)
-        prompt = self._answer_prompt.fill(question=reading.question, memory=memory)
+        return (yield from self.answer(reading, memory))
+
+    def answer(self, reading: Reading, memory: Content) -> Steps:
+        prompt = self.answer_prompt.fill(question=reading.question, memory=memory)
         reply = yield Call([*self._opening, user(prompt)], self._options.answer_tokens)
+        if phrase := self._options.answer_after:
+            *before, after = re.split(re.escape(phrase), reply.text, flags=re.IGNORECASE)
+            return Outcome(after.strip(" \n:*.") if before else "", {"phrased": float(bool(before))})
         boxed = last_boxed(reply.text)
         return Outcome(reply.text.strip() if boxed is None else boxed, {"boxed": float(boxed is not None)})
 
     def demonstrate(self, reading: Reading) -> Demonstration | None:
         """Each memory is the supporting text seen so far; a sentence that a chunk cuts is kept as far as it goes."""
-        if not (reading.evidence and reading.answers):
-            return None
+        if reading.demonstration or not (reading.evidence and reading.answers):
+            return reading.demonstration
         text, memories, probe_replies = "".join(reading.chunks), [], []
         for read in itertools.accumulate(map(len, reading.chunks)):
             seen = [text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read]
             memories.append(" ".join(seen) or self._options.empty_memory)
             probe_replies.append(self._probe_reply(reading, read))
-        return Demonstration([*memories, f"\\boxed{{{reading.answers[0]}}}"], probe_replies)
+        phrase, gold = self._options.answer_after, reading.answers[0]
+        return Demonstration([*memories, f"{phrase} {gold}" if phrase else f"\\boxed{{{gold}}}"], probe_replies)
 
     def _probe_reply(self, reading: Reading, read: int) -> str:
         missing = dict.fromkeys(item.title or "a fact" for item in reading.evidence if item.end > read)
@@ -63,3 +73,8 @@ class Overwrite:
             return "Not known yet." if missing else reading.answers[0]
         gap = f"Missing: {'; '.join(missing) or 'nothing'}."
         return gap if self._anchor == "gap" else f"Found: {'; '.join(found) or 'nothing'}. {gap}"
+
+
+def _template(text: str) -> Template:
+    """MemAgent's prompt files call the question `{prompt}`."""
+    return Template(re.sub(r"(?<!\{)\{prompt\}", "{question}", text))

@@ -1,23 +1,27 @@
 """Reads a config file, applies overrides, and finds the functions that a config names."""
 
 import ast
+import copy
 import importlib
 import inspect
 import os
 import pathlib
 import runpy
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_collections
 
-from mmpo_jax.config.schema import Config, check, flatten, is_option
+from mmpo_jax.config.schema import Config, check, defaults, flatten, is_option
 from mmpo_jax.errors import UserError, suggest
+from mmpo_jax.text import TextFile
 
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _INSTALLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_PROMPTS = ("system_prompt", "memory_prompt", "answer_prompt", "empty_memory")
+_FILE = "file:"
 
 
 def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
@@ -42,10 +46,39 @@ def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
         raise UserError(f"get_config() in {path} must return a config. Start from mmpo_jax.config.defaults().")
     if config.get("name") == "run":
         config.name = "-".join(filter(None, [path.stem, preset]))
-    for key, value in (overrides or {}).items():
-        _override(config, key, value)
+    named_files = {key: value for key, value in flatten(config) if _names_a_file(key, value)}
+    return overridden(config, {**named_files, **(overrides or {})})
+
+
+def from_preset(name: str, preset: str, presets: Mapping[str, Callable[[Config], None]]) -> Config:
+    """The defaults, as changed by one of the config `name`'s presets."""
+    if preset not in presets:
+        raise UserError(f"The config {name} has no preset {preset!r}. {suggest(preset, presets)}")
+    presets[preset](config := defaults())
+    return config
+
+
+def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """A checked copy with dotted keys set. Text is parsed as on the command line."""
+    config = copy.deepcopy(config)
+    for key, value in overrides.items():
+        _override(config, key, _read_prompt(key, value) if _names_a_file(key, value) else value)
     check(config)
     return config
+
+
+def read_options(key: str, given: Config, known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """A built-in's own options. `known` lists each one's choices, the default first; a lone number allows any."""
+    options = {name: choices[0] for name, choices in known.items()}
+    for name, value in given.items():
+        if name not in known:
+            raise UserError(f"The config has no key '{key}.{name}'. {suggest(name, known)}")
+        if isinstance(options[name], str) and value not in known[name]:
+            raise UserError(f"{key}.{name} cannot be {value!r}. {suggest(str(value), known[name])}")
+        if not isinstance(options[name], str) and type(value) not in (int, type(options[name])):
+            raise UserError(f"{key}.{name} cannot be {value!r}. Give a number like {options[name]}.")
+        options[name] = value
+    return options
 
 
 def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]], *takes: str) -> Callable[..., Any]:
@@ -79,6 +112,20 @@ def _find(name: str) -> pathlib.Path:
     return installed[name]
 
 
+def _names_a_file(key: str, value: Any) -> bool:
+    is_prompt = key == "algorithm.probe_prompt" or key in [f"agent.{name}" for name in _PROMPTS]
+    return is_prompt and isinstance(value, str) and value.startswith(_FILE)
+
+
+def _read_prompt(key: str, value: str) -> str:
+    """The file's text, less the one newline that editors end a file with."""
+    path = pathlib.Path(value.removeprefix(_FILE)).expanduser()
+    try:
+        return "".join(TextFile(path).blocks()).removesuffix("\n")
+    except UserError as error:
+        raise UserError(f"{key} names a file. {error}") from None
+
+
 def _override(config: Config, key: str, value: Any) -> None:
     known = dict(flatten(config))
     if key not in known and not is_option(key):
@@ -89,7 +136,10 @@ def _override(config: Config, key: str, value: Any) -> None:
         section, _, name = key.rpartition(".")
         if section and not any(name.startswith(f"{section}.") for name in (*known, "task.options.", "agent.options.")):
             raise UserError(f"The config has no section {section!r}. Give your option a name with no dot in it.")
-        (config[section] if section else config)[name] = _parse(value, current) if isinstance(value, str) else value
+        value = _parse(value, current) if isinstance(value, str) else value
+        if isinstance(current, tuple | list) and not is_option(key):
+            value = type(current)(value)
+        (config[section] if section else config)[name] = value
     except UserError:
         raise
     except (TypeError, ValueError, KeyError):
@@ -103,6 +153,9 @@ def _parse(text: str, current: Any) -> Any:
     if isinstance(current, str | int | float):
         return type(current)(text)
     try:
-        return ast.literal_eval(text)
+        value = ast.literal_eval(text)
     except (SyntaxError, ValueError):
-        return text
+        value = text
+    if isinstance(current, tuple | list) and not isinstance(value, tuple | list):
+        return type(current)(_parse(item.strip(), None) for item in text.strip("()[]").split(",") if item.strip())
+    return value

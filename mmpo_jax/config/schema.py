@@ -36,6 +36,7 @@ _DEFAULTS = {
         "fallback": False,
         "reward": "f1",
         "headline": "f1",
+        "first_answer_only": False,
         "documents": 10,
         "chunk_tokens": 512,
         "options": {},
@@ -48,6 +49,7 @@ _DEFAULTS = {
         "system_prompt": "",
         "memory_prompt": "",
         "answer_prompt": "",
+        "answer_after": "",
         "empty_memory": "Nothing yet.",
         "options": {},
     },
@@ -59,6 +61,7 @@ _DEFAULTS = {
         "turn_bonus": "belief_entropy",
         "alpha": 1.0,
         "tie_floor": 0.0,
+        "shuffle_bonus": False,
         "anchor": "progress_gap",
         "probe_prompt": "",
         "probe_tokens": 32,
@@ -78,8 +81,18 @@ _DEFAULTS = {
         "max_skipped": 3,
     },
     "warm_start": {"steps": 0, "problems": 8, "learning_rate": 1e-5, "transcripts": ""},
-    "eval": {"every": 10, "problems": 128, "temperature": 0.0, "top_p": 1.0},
+    "eval": {
+        "every": 10,
+        "problems": 128,
+        "temperature": 0.0,
+        "top_p": 1.0,
+        "lengths": (),
+        "methods": ("agent", "full_context", "no_memory"),
+        "samples": 5,
+        "yarn_factor": 0.0,
+    },
 }
+_METHODS = ("agent", "full_context", "no_memory", "best_of_n")
 
 _CHOICES = {
     "agent.layout": ("shared", "paper"),
@@ -92,7 +105,8 @@ _CHOICES = {
 _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     ("at least 2, since a rollout is judged against the others of its group", lambda x: x >= 2, "algorithm.group_size"),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p eval.top_p"),
-    ("above 1, or 0 for none", lambda x: x > 1 or x == 0, "algorithm.dual_clip"),
+    ("above 1, or 0 for none", lambda x: x > 1 or x == 0, "algorithm.dual_clip eval.yarn_factor"),
+    ("at least 2", lambda x: x >= 2, "eval.samples"),
     ("above 0, or -1 for all remaining devices", lambda x: x > 0 or x == -1, "mesh.data mesh.fsdp mesh.tensor"),
     ("from 0 to 4294967295", lambda x: 0 <= x < 2**32, "seed"),
     (
@@ -137,6 +151,11 @@ def check(config: Config) -> None:
                 raise UserError(f"{key} is {value}. Make it {rule}.")
     if config.algorithm.mini_batches > config.algorithm.problems:
         raise UserError("algorithm.mini_batches is above algorithm.problems, and a group is never split. Lower it.")
+    if not all(type(length) is int and length > 0 for length in config.eval.lengths):
+        raise UserError(f"eval.lengths is {config.eval.lengths}. Give whole numbers above 0, such as 50,100,200.")
+    for method in config.eval.methods or [""]:
+        if method not in _METHODS:
+            raise UserError(f"eval.methods cannot hold {method!r}. {suggest(str(method), _METHODS)}")
     tiny = config.model.tiny
     if tiny.width % (2 * tiny.heads) or tiny.heads % tiny.kv_heads:
         raise UserError("model.tiny.width must be a multiple of twice its heads, and its heads one of its kv_heads.")

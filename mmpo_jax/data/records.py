@@ -11,6 +11,7 @@ from typing import Any
 from etils import epath
 
 from mmpo_jax.errors import UserError
+from mmpo_jax.text import detect_encoding
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
 
@@ -22,7 +23,10 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[str, Mapping[st
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the path.") from error
-    values = _parquet(content, path) if content.startswith(b"PAR1") else _json(_decode(content, path), path)
+    if content.startswith(b"PAR1"):
+        values = _parquet(content, path)
+    else:
+        values = _json(content.decode(detect_encoding(lambda: [content], path)), path)
     number = 0
     for number, record in enumerate(values, 1):
         if not isinstance(record, dict):
@@ -35,21 +39,6 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[str, Mapping[st
 def plain_key(key: str) -> str:
     """A key as the readers spell it, whatever its letter case and spacing."""
     return re.sub(r"[\s-]+", "_", key.strip().lower())
-
-
-def _decode(content: bytes, path: str | os.PathLike[str]) -> str:
-    encoding = json.detect_encoding(content)
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Windows-1252 is the usual legacy encoding, but a file with any valid multi-byte UTF-8 in it is damaged UTF-8.
-        if encoding == "utf-8" and content.decode(errors="ignore").isascii():
-            try:
-                return content.decode("cp1252")
-            except UnicodeDecodeError:
-                pass
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not valid {encoding} text. Save the file as UTF-8.") from None
 
 
 def _json(text: str, path: str | os.PathLike[str]) -> Iterator[Any]:

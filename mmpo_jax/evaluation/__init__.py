@@ -1,1 +1,8 @@
-"""Held-out scores."""
+"""Held-out scores, the probe's diagnosis, reports, and answers about a document."""
+
+from mmpo_jax.evaluation.asking import ask
+from mmpo_jax.evaluation.by_length import evaluate
+from mmpo_jax.evaluation.diagnosis import probe
+from mmpo_jax.evaluation.reporting import report
+
+__all__ = ["ask", "evaluate", "probe", "report"]

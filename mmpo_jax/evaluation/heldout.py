@@ -10,9 +10,9 @@ from mmpo_jax.tasks import Task
 SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds"})
 
 
-def heldout_problems(task: Task, count: int) -> list[Problem]:
+def heldout_problems(task: Task, count: int, start: int = 0) -> list[Problem]:
     """The same problems whatever the run's seed, so that runs can be paired. A larger count extends a smaller."""
-    order = np.random.default_rng(0).permutation(task.size("eval"))[:count].tolist()
+    order = np.random.default_rng(0).permutation(task.size("eval"))[start:count].tolist()
     return [task.problem("eval", index, np.random.default_rng(index)) for index in order]
 
 

@@ -51,6 +51,10 @@ class Rope:
                 return cls(theta, kind, factor, trained, stated.get("beta_slow", 1), stated.get("beta_fast", 32), gain)
         raise UserError(f"Model {name!r} has rope_type {kind!r}. Choose one with default, linear, llama3 or yarn.")
 
+    def with_yarn(self, factor: float, trained_positions: int) -> "Rope":
+        stated = {"rope_theta": self.theta, "rope_type": "yarn", "factor": factor}
+        return self.from_hub_config(stated, trained_positions, "")
+
     def to_hub_config(self) -> dict[str, Any]:
         """In the older spelling, which every version of transformers reads."""
         trained = {"original_max_position_embeddings": self.trained_positions}

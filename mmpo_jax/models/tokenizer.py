@@ -44,9 +44,10 @@ def load_tokenizer(name: str) -> ChatTokenizer:
 
 
 def tiny_tokenizer() -> ChatTokenizer:
-    """One token for each byte, and ChatML's two control tokens."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    """One token for each byte, for ChatML's two control tokens, and for the role that opens every reply."""
+    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "assistant"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], ignore_merges=True))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])

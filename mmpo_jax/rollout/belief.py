@@ -1,7 +1,7 @@
 """The belief probe: how sure is the policy of where it stands, given only the task and a memory?"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError, suggest
@@ -42,15 +42,17 @@ class Probe:
         content = self.prompt.fill(question=problem.question, memory=memory, anchor=Template(self.anchor))
         return Call([*opening, user(content)], self.max_tokens)
 
-    def measure(self, groups: Sequence[Sequence[Episode]], backend: Backend) -> None:
-        """Sets each turn's entropy. Equal prompts are probed once, so that numerical noise cannot rank them.
+    def measure(
+        self, groups: Sequence[Sequence[Episode]], backend: Backend, *, turns: Callable[[list[Turn]], list[Turn]] = list
+    ) -> None:
+        """Sets the entropy of the chosen `turns`. Equal prompts are probed once, so that rounding cannot rank them.
 
         An episode with a memory too long to probe fails.
         """
         distinct: dict[bytes, tuple[Request, list[Turn]]] = {}
         for number, group in enumerate(groups):
             for episode in group:
-                for turn in episode.turns if episode.failure is None else ():
+                for turn in turns(episode.turns) if episode.failure is None else ():
                     prompt = backend.codec.encode(self.call(episode.problem, turn.content).messages)
                     request = Request(prompt, self.max_tokens, group=number)
                     try:
@@ -60,6 +62,6 @@ class Probe:
                         break
                     distinct.setdefault(prompt.tobytes(), (request, []))[1].append(turn)
         records = backend.respond([request for request, _ in distinct.values()], GREEDY)
-        for (_, turns), record in zip(distinct.values(), records, strict=True):
-            for turn in turns:
+        for (_, alike), record in zip(distinct.values(), records, strict=True):
+            for turn in alike:
                 turn.entropy, turn.probe_reply = record.entropy, record.reply.text

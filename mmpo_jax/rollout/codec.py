@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 import jinja2
@@ -82,6 +82,18 @@ class Codec:
         """Cuts text after every `tokens` tokens, between characters. The pieces join to the text."""
         starts = sorted({0, *(start for start, _ in self._backend.encode(_encodable(text)).offsets[tokens::tokens])})
         return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True) if start < end]
+
+    def split_stream(self, blocks: Iterable[str], tokens: int) -> Iterator[str]:
+        """`split` for text that comes in blocks and is never held whole."""
+        pieces: list[str] = []
+        for block in blocks:
+            pieces = self.split("".join(pieces) + block, tokens)
+            yield from pieces[:-2]  # the text to come may change how the last word is cut
+            pieces = pieces[-2:]
+        yield from pieces
+
+    def count(self, text: str) -> int:
+        return len(self._backend.encode(_encodable(text)))
 
     @functools.cached_property
     def end_of_turn(self) -> int:

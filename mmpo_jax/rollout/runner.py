@@ -30,13 +30,20 @@ def run_episodes(
     *,
     group_size: int = 1,
     seed: tuple[int, ...] = (),
+    first_group: int = 0,
+    keep_calls: bool = True,
+    take_turn: Callable[[Turn], None] | None = None,
     act_seconds: float = 60.0,
     before_round: Callable[[], None] = lambda: None,
 ) -> list[list[Episode]]:
-    """A group of `group_size` episodes for each problem. A reply depends on `seed`, the episode and the call alone."""
+    """A group of `group_size` episodes for each problem. A reply depends on `seed`, the episode and the call alone.
+
+    Groups are numbered from `first_group`, so problems played in batches get the replies of one batch.
+    With `take_turn`, each turn goes to it and not into its episode.
+    """
     groups = [
-        [_Running(agent(problem), Episode(problem), group, rollout) for rollout in range(group_size)]
-        for group, problem in enumerate(problems)
+        [_Running(agent(problem), Episode(problem), group, rollout, take_turn) for rollout in range(group_size)]
+        for group, problem in enumerate(problems, first_group)
     ]
     episodes = [running for group in groups for running in group]
     for running in episodes:
@@ -47,7 +54,7 @@ def run_episodes(
         asking = []
         for running in episodes:
             if isinstance(call := running.waiting_for, Call):
-                call_seed = (*seed, running.group, running.rollout, len(running.episode.calls))
+                call_seed = (*seed, running.group, running.rollout, running.calls)
                 prompt = backend.codec.encode(call.messages)
                 request = Request(prompt, call.max_tokens, call_seed, running.group, call.stop, call.choices)
                 try:
@@ -57,7 +64,9 @@ def run_episodes(
                     running.advance(error=error)
         records = backend.respond([request for _, request in asking], sampling)
         for (running, _), record in zip(asking, records, strict=True):
-            running.episode.calls.append(dataclasses.replace(record, turn=len(running.episode.turns)))
+            running.calls += 1
+            if keep_calls:
+                running.episode.calls.append(dataclasses.replace(record, turn=len(running.episode.turns)))
             running.advance(record.reply)
     return [[running.episode for running in group] for group in groups]
 
@@ -78,6 +87,8 @@ class _Running:
     episode: Episode
     group: int
     rollout: int
+    take_turn: Callable[[Turn], None] | None
+    calls: int = 0
     waiting_for: Call | Act | None = None
 
     def advance(self, value: Any = None, error: Exception | None = None) -> None:
@@ -86,7 +97,7 @@ class _Running:
         try:
             step = self.steps.throw(error) if error else self.steps.send(value)
             while isinstance(step, Memory):
-                self.episode.turns.append(Turn(step.content))
+                (self.take_turn or self.episode.turns.append)(Turn(step.content))
                 step = next(self.steps)
         except StopIteration as stop:
             outcome = Outcome(stop.value) if isinstance(stop.value, str) else stop.value

@@ -43,6 +43,12 @@ def finished(folder: pathlib.Path) -> list[pathlib.Path]:
     return [folder / "checkpoints" / match[0] for match in names]
 
 
+def last(folder: pathlib.Path) -> pathlib.Path:
+    if not (saved := finished(folder)):
+        raise UserError(f"The run {folder} has no checkpoint yet. Let it train, or name another model.")
+    return saved[-1]
+
+
 def read_progress(path: pathlib.Path) -> dict[str, Any]:
     return _restore(path, progress=ocp.args.JsonRestore())["progress"]
 

@@ -37,6 +37,10 @@ def write_text(path: pathlib.Path, text: str, *, append: bool = False) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, then run the same command.") from error
 
 
+def write_json(path: pathlib.Path, value: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(_finite(value), indent=2) + "\n")
+
+
 def write_lines(path: pathlib.Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_text(path, "".join(map(to_line, rows)))
 

@@ -22,6 +22,7 @@ _FREE = (
     *("name", "steps", "checkpoint_every", "keep_checkpoints", "saved_groups", "profile_step", "compile_cache"),
     *("mesh.data", "mesh.fsdp", "mesh.tensor", "model.remat", "rollout.max_rows", "rollout.act_seconds"),
     *("learner.row_tokens", "learner.max_skipped", "eval.every"),
+    *("eval.lengths", "eval.methods", "eval.samples", "eval.yarn_factor"),
 )
 
 
@@ -40,8 +41,8 @@ def make_record(config: Config, inputs: Mapping[str, Mapping[str, Any]], *, gene
     return json.loads(json.dumps(record, default=str))
 
 
-def read_record(folder: pathlib.Path) -> Record:
-    path = folder / "run.json"
+def read_record(folder: pathlib.Path, name: str = "run.json") -> Record:
+    path = folder / name
     try:
         record = json.loads(path.read_bytes())
         version, stored = record["format"], record["config"]
@@ -50,30 +51,37 @@ def read_record(folder: pathlib.Path) -> Record:
     if version != FORMAT:
         raise UserError(f"{path} has format {version}, and this mmpo_jax reads format {FORMAT}. Upgrade mmpo_jax.")
     config = defaults()  # a key added since the run began has its default
-    config.update(stored)
+    with config.ignore_type():  # JSON has no tuples
+        config.update(stored)
     return {**record, "config": config.to_dict()}
 
 
 def default_folder(record: Record) -> pathlib.Path:
-    """The same for every config that may resume the run. Defaults do not count, so a new key moves no run."""
+    """The same for every config that may resume the run."""
+    name = record["config"]["name"] + "-generated" * record["generated_data"]
+    return pathlib.Path("runs", f"{name}-{digest(identity(record))}")
+
+
+def digest(settings: Mapping[str, Any]) -> str:
+    """Defaults do not count, so a new key moves no folder."""
     usual = dict(flatten(defaults()))
-    changed = {key: value for key, value in _identity(record).items() if key not in usual or value != usual[key]}
-    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
-    return pathlib.Path("runs", record["config"]["name"] + "-generated" * record["generated_data"] + f"-{digest}")
+    changed = {key: value for key, value in settings.items() if key not in usual or value != usual[key]}
+    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def check_resumable(stored: Record, wanted: Record, folder: pathlib.Path) -> None:
     def shown(record: Record, key: str) -> str:
         if used := record["inputs"].get(key):
             return f"{used['source']} (fingerprint {used['fingerprint']})"
-        return repr(_identity(record).get(key))
+        return repr(identity(record).get(key))
 
-    before, now = _identity(stored), _identity(wanted)
+    before, now = identity(stored), identity(wanted)
     if changed := sorted(key for key in before | now if before.get(key) != now.get(key)):
         lines = "".join(f"\n  {key} was {shown(stored, key)} and is now {shown(wanted, key)}" for key in changed)
         raise UserError(f"{folder} holds a different run:{lines}\nUndo the change, or choose another --workdir.")
 
 
-def _identity(record: Record) -> dict[str, Any]:
+def identity(record: Record) -> dict[str, Any]:
+    """All that decides what a run computes. A model or data counts by its fingerprint."""
     keys = {key: value for key, value in flatten(record["config"]) if key not in _FREE}
     return keys | {key: used["fingerprint"] for key, used in record["inputs"].items()}

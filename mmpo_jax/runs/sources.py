@@ -1,4 +1,4 @@
-"""What `model.name` stands for: the tiny model, a Hub name or folder, or an earlier run."""
+"""What `model.name` stands for: the tiny model, a Hub name or folder, a PEFT adapter, or an earlier run."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax
 
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
-from mmpo_jax.models import Architecture, Decoder, hub, init_lora, merge_lora
+from mmpo_jax.models import Architecture, Decoder, adapters, hub, init_lora, merge_lora
 from mmpo_jax.models.sharding import initialise_on, like_weights
 from mmpo_jax.models.tokenizer import ChatTokenizer, load_tokenizer, tiny_tokenizer
 from mmpo_jax.models.weights import Tree, cast, describe
@@ -30,6 +30,8 @@ class Source:
     chat: ChatTokenizer
     fingerprint: Callable[[], str]
     weights: Callable[[Decoder, str], Tree]  # in the given dtype, on the model's mesh
+    pretrained: bool = False  # whether transformers can load `name` as it stands
+    checkpoint: str = ""  # of a run: the one that was last when it was opened, whatever it saves later
 
 
 def open_source(config: Config) -> Source:
@@ -40,6 +42,12 @@ def open_source(config: Config) -> Source:
         name = str(folder.resolve())
         if (folder / "run.json").exists():
             return _run(folder.resolve())
+        if (folder / adapters.CONFIG).exists():
+            return _adapter(folder.resolve())
+    return _checkpoint(name)
+
+
+def _checkpoint(name: str) -> Source:
     architecture, chat = hub.read_architecture(name), load_tokenizer(name)
     if len(chat.tokenizer) > architecture.vocabulary:
         raise UserError(f"The tokenizer of model {name!r} has more tokens than its vocab_size. Save the two together.")
@@ -50,7 +58,7 @@ def open_source(config: Config) -> Source:
         held = architecture.to_hub_config(), vocabulary, chat.tokenizer.chat_template, sorted(chat.stop_ids)
         return hashlib.sha256(json.dumps([hub.fingerprint(name), *held], sort_keys=True).encode()).hexdigest()[:16]
 
-    return Source(name, architecture, chat, fingerprint, functools.partial(hub.read_weights, name))
+    return Source(name, architecture, chat, fingerprint, functools.partial(hub.read_weights, name), pretrained=True)
 
 
 def _tiny(config: Config) -> Source:
@@ -74,23 +82,44 @@ def _tiny(config: Config) -> Source:
     return Source("tiny", architecture, chat, lambda: "from scratch", weights)
 
 
+def run_base(folder: pathlib.Path) -> Source:
+    """The model that a run began from."""
+    record = read_record(folder)
+    config = Config(record["config"])
+    config.model.name = record["inputs"]["model.name"]["source"]
+    return open_source(config)
+
+
+def run_variables(checkpoint: pathlib.Path, base: Source, model: Decoder) -> Tree:
+    """The weights of a run's checkpoint in float32, with its adapters, if it has any, apart."""
+    record = read_record(folder := checkpoint.parents[1])
+    rank = record["config"]["model"]["lora_rank"]
+    if rank and base.fingerprint() != record["inputs"]["model.name"]["fingerprint"]:
+        raise UserError(f"The run {folder} adapts {base.name}, which has changed since. Put the old model back.")
+    variables = base.weights(model, "float32")
+    trained = {"lora": init_lora(jax.random.key(0), model.architecture, rank, model.mesh)} if rank else variables
+    return variables | checkpoints.restore(checkpoint, {"trained": trained})["trained"]
+
+
 def _run(folder: pathlib.Path) -> Source:
-    record, saved = read_record(folder), checkpoints.finished(folder)
-    if not saved:
-        raise UserError(f"The run {folder} has no checkpoint yet. Let it train, or name another model.")
-    config, used = Config(record["config"]), record["inputs"]["model.name"]
-    config.model.name = used["source"]
-    base = open_source(config)
+    last, base = checkpoints.last(folder), run_base(folder)
+    state = f"{default_folder(read_record(folder))} {last.name}".encode()
+    source = _derived(folder, base, state, functools.partial(run_variables, last, base))
+    return dataclasses.replace(source, checkpoint=last.name)
 
+
+def _adapter(folder: pathlib.Path) -> Source:
+    adapter = adapters.open_adapter(folder)
+    base = _checkpoint(adapter.base)
+
+    def variables(model: Decoder) -> Tree:
+        return base.weights(model, "float32") | {"lora": adapter.weights(model.architecture)}
+
+    return _derived(folder, base, f"{base.fingerprint()} {adapter.fingerprint()}".encode(), variables)
+
+
+def _derived(folder: pathlib.Path, base: Source, state: bytes, variables: Callable[[Decoder], Tree]) -> Source:
     def weights(model: Decoder, dtype: str) -> Tree:
-        if config.model.lora_rank and base.fingerprint() != used["fingerprint"]:
-            raise UserError(f"The run {folder} adapts {base.name}, which has changed since. Put the old model back.")
-        variables = base.weights(model, "float32")
-        trained = variables
-        if config.model.lora_rank:
-            trained = {"lora": init_lora(jax.random.key(0), model.architecture, config.model.lora_rank, model.mesh)}
-        restored = checkpoints.restore(saved[-1], {"trained": trained})["trained"]
-        return like_weights(model.architecture, model.mesh, cast(merge_lora(variables | restored), dtype))
+        return like_weights(model.architecture, model.mesh, cast(merge_lora(variables(model)), dtype))
 
-    digest = hashlib.sha256(f"{default_folder(record)} {saved[-1].name}".encode()).hexdigest()[:16]
-    return Source(str(folder), base.architecture, base.chat, lambda: digest, weights)
+    return Source(str(folder), base.architecture, base.chat, lambda: hashlib.sha256(state).hexdigest()[:16], weights)

@@ -10,7 +10,7 @@ from mmpo_jax.runs.files import read_lines, write_lines
 
 
 def write(folder: pathlib.Path, name: str, groups: Sequence[Sequence[Episode]], labels: Mapping[str, Any]) -> None:
-    rows = ({**labels, "group": number, **_row(episode)} for number, group in enumerate(groups) for episode in group)
+    rows = ({**labels, "group": number, **as_row(episode)} for number, group in enumerate(groups) for episode in group)
     write_lines(folder / "trajectories" / f"{name}.jsonl", rows)
 
 
@@ -18,7 +18,7 @@ def read(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:
     return read_lines(folder / "trajectories" / f"{name}.jsonl")
 
 
-def _row(episode: Episode) -> dict[str, Any]:
+def as_row(episode: Episode) -> dict[str, Any]:
     turns = zip(episode.turns, itertools.chain(episode.advantages, itertools.repeat(None)), strict=False)
     return {
         "id": episode.problem.id,

@@ -22,6 +22,7 @@ _CHECKED = 2000
 class Hotpot(Task):
     def __init__(self, config: Config, codec: Codec) -> None:
         self._codec, self._documents, self._chunk_tokens = codec, config.task.documents, config.task.chunk_tokens
+        self._answers = slice(1 if config.task.first_answer_only else None)
         self._splits, notes = load_splits(config.task)
         self._checked = {
             name: split.examples if isinstance(split.examples, list) else split.examples[:_CHECKED]
@@ -62,10 +63,8 @@ class Hotpot(Task):
                 "different documents. Lower it, or give more data."
             )
         text, evidence = _lay_out([documents[i] for i in rng.permutation(len(documents))], example)
-        chunks = tuple(self._codec.split(text, self._chunk_tokens))
-        return Reading(
-            id=example.id, question=example.question, answers=example.answers, chunks=chunks, evidence=evidence
-        )
+        chunks, answers = tuple(self._codec.split(text, self._chunk_tokens)), example.answers[self._answers]
+        return Reading(id=example.id, question=example.question, answers=answers, chunks=chunks, evidence=evidence)
 
     def score(self, episode: Episode) -> Mapping[str, float]:
         return qa_scores(episode.answer, episode.problem.answers)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmpo_jax.rollout import Episode, Problem
+from mmpo_jax.rollout import Demonstration, Episode, Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Reading(Problem):
 
     chunks: tuple[str, ...]
     evidence: tuple[Evidence, ...] = ()
+    demonstration: Demonstration | None = None  # for the warm start, in place of the one made from `evidence`
 
 
 class Task(abc.ABC):

@@ -15,13 +15,13 @@ _Item = TypeVar("_Item")
 
 
 class Stream(enum.IntEnum):
-    """Keeps the random numbers of different purposes apart."""
+    """Keeps the random numbers of different purposes apart. Held-out episodes have 0."""
 
     ORDER = 1
     PROBLEM = 2
     ROLLOUT = 3
     MINI_BATCH = 4
-    EVALUATION = 5
+    SHUFFLE = 5
 
 
 def indices(size: int, count: int, seed: tuple[int, ...], step: int) -> list[int]:

@@ -32,6 +32,7 @@ class Credit:
     alpha: float = 1.0
     scale: bool = True
     tie_floor: float = 0.0
+    shuffle_bonus: bool = False
 
     @classmethod
     def from_config(cls, config: Config, score_names: Sequence[str]) -> "Credit":
@@ -46,9 +47,10 @@ class Credit:
             alpha=algorithm.alpha,
             scale=algorithm.name != "memagent",
             tie_floor=algorithm.tie_floor,
+            shuffle_bonus=algorithm.shuffle_bonus,
         )
 
-    def assign(self, groups: Sequence[Sequence[Episode]]) -> list[list[Sample]]:
+    def assign(self, groups: Sequence[Sequence[Episode]], seed: tuple[int, ...] = ()) -> list[list[Sample]]:
         """Sets the episodes' rewards and advantages, and returns each group's calls to train.
 
         An episode counts once in its group's statistics, however many calls it made.
@@ -67,6 +69,11 @@ class Credit:
             for row, episode in enumerate(episodes):
                 if episode.reward is not None:
                     bonus[row, : turns[row]] = self.alpha * _checked_bonus(self.turn_bonus(episode), episode)
+            if self.shuffle_bonus:
+                rng, counted = np.random.default_rng(seed), mask & np.isfinite(outcome).reshape(-1, 1)
+                for group, counts in zip(bonus.reshape(*shape, -1), counted.reshape(*shape, -1), strict=True):
+                    for depth, rollouts in enumerate(counts.T):
+                        group[rollouts, depth] = rng.permutation(group[rollouts, depth])
             by_group = _turn_advantages(
                 bonus.reshape(*shape, -1), outcome, mask.reshape(*shape, -1), tie_floor=self.tie_floor
             )

@@ -8,8 +8,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from mmpo_jax.runs.position import Position
+from mmpo_jax.runs.terminal import say
 
-_GENERATED = "GENERATED DATA: these questions are invented, and no score below is a benchmark's."
 _NO_SIGNAL = (
     "Every group's outcomes were equal at step {step}, so the outcome taught nothing. If this lasts, raise "
     "warm_start.steps, algorithm.group_size or rollout.temperature, use a graded reward (task.reward=f1), or change "
@@ -21,19 +21,6 @@ class Display:
     def __init__(self, headline: str, *, generated: bool) -> None:
         self._headline, self._label = headline, " [GENERATED DATA]" * generated
         self._said: set[str] = set()
-
-    def say(self, text: str) -> None:
-        tqdm.write(
-            "".join(c if c.isprintable() or c == "\n" else " " for c in text)
-        )  # model text cannot steer the terminal
-
-    def opening(self, record: Mapping[str, Any], notes: Sequence[str]) -> None:
-        for note in notes:
-            self.say(f"note: {note}")
-        if self._label:
-            self.say("\n".join(["=" * 80, _GENERATED, "=" * 80]))
-        for key, used in record["inputs"].items():
-            self.say(f"{key}: {used['source']}" + (f" ({used['examples']} questions)" if "examples" in used else ""))
 
     def bar(self, name: str, done: int, total: int) -> tqdm:
         return tqdm(
@@ -57,14 +44,14 @@ class Display:
         error = "" if row["eval/standard_error"] is None else f" ± {row['eval/standard_error']:.3f} (standard error)"
         score = f"{row['eval/accuracy']:.3f}"
         failed = f", {row['eval/failed']} failed" if row["eval/failed"] else ""
-        self.say(f"held-out {self._headline} {when}: {score}{error}, n={row['eval/n']}{failed}{self._label}")
+        say(f"held-out {self._headline} {when}: {score}{error}, n={row['eval/n']}{failed}{self._label}")
 
     def closing(
         self, evaluations: Sequence[Mapping[str, Any]], examples: Sequence[Mapping[str, Any]], folder: pathlib.Path
     ) -> None:
         for example in examples[:1]:
             memories = [(f"memory {number}", turn["memory"]) for number, turn in enumerate(example["turns"], 1)]
-            self.say(f"\nThe first held-out example{self._label}")
+            say(f"\nThe first held-out example{self._label}")
             gold = " | ".join(example["answers"])
             for name, text in [
                 ("question", example["question"]),
@@ -72,13 +59,13 @@ class Display:
                 ("answer", example["answer"]),
                 ("gold", gold),
             ]:
-                self.say(textwrap.fill(f"{name}: {text}", 110, initial_indent="  ", subsequent_indent="    "))
-        self.say("")
+                say(textwrap.fill(f"{name}: {text}", 110, initial_indent="  ", subsequent_indent="    "))
+        say("")
         for row in evaluations:
             self.evaluation(row)
-        self.say(f"run folder: {folder}")
+        say(f"run folder: {folder}")
 
     def _once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            self.say(f"note: {text}")
+            say(f"note: {text}")

@@ -11,16 +11,18 @@ import jax
 
 from mmpo_jax.config import Config
 from mmpo_jax.errors import Interrupted, UserError
+from mmpo_jax.evaluation import report
 from mmpo_jax.runs import checkpoints, trajectories
 from mmpo_jax.runs.files import as_json_data
 from mmpo_jax.runs.folder import claim
 from mmpo_jax.runs.metrics import Metrics
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.record import default_folder
+from mmpo_jax.runs.runtime import configure_process
+from mmpo_jax.runs.terminal import announce, say
 from mmpo_jax.training import interrupts
 from mmpo_jax.training.display import Display
 from mmpo_jax.training.experiment import Experiment, build
-from mmpo_jax.training.runtime import configure_process
 from mmpo_jax.training.trainer import Trainer
 from mmpo_jax.training.update import TrainState
 from mmpo_jax.training.warm_start import Teacher
@@ -52,7 +54,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
     folder = default_folder(record) if workdir is None else pathlib.Path(workdir).expanduser()
     with claim(folder, record), interrupts.deferred() as check_signals:
         display = Display(config.task.headline, generated=experiment.task.generated)
-        display.opening(record, notes)
+        announce(record, notes)
         run = _Run(experiment, folder, warm_steps, display, check_signals)
         with contextlib.closing(run.metrics):
             try:
@@ -60,6 +62,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
             except Interrupted:
                 run.save()
                 raise
+        report([folder])
         examples = trajectories.read(folder, f"eval_{run.position.label}")
         display.closing(list(run.metrics.evaluations.values()), examples, folder)
     return Result(folder, run.metrics.rows)
@@ -125,9 +128,9 @@ class _Run:
         if self.position.step:
             self.trainer.begin_rl()
         self.trainer.state = TrainState(**checkpoints.restore(path, vars(self.trainer.state)))
-        self.display.say(f"resuming from {path}")
+        say(f"resuming from {path}")
         if self.position.step > self.config.steps:
-            self.display.say(f"note: this run is already past steps={self.config.steps}, so it is left as it is.")
+            say(f"note: this run is already past steps={self.config.steps}, so it is left as it is.")
 
     def _advance(self, position: Position, row: Mapping[str, float], skipped: float, *, last: bool) -> None:
         self.position = position

@@ -8,19 +8,16 @@ import jax
 import numpy as np
 
 from mmpo_jax.evaluation import heldout
+from mmpo_jax.evaluation.setup import Groups
 from mmpo_jax.models import init_lora
 from mmpo_jax.models.weights import Tree
-from mmpo_jax.rollout import Episode, Problem
 from mmpo_jax.rollout.engine import Engine
-from mmpo_jax.rollout.runner import run_episodes
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.training import batches
 from mmpo_jax.training.experiment import Experiment
 from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 from mmpo_jax.training.warm_start import Teacher
-
-Groups = list[list[Episode]]
 
 
 class Trainer:
@@ -78,8 +75,9 @@ class Trainer:
             engine = self.engine()
             problems = batches.problems(experiment.task, config.algorithm.problems, (config.seed, 0), step)
             sampling = Sampling(config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
-            groups = self._play(
-                engine, problems, sampling, config.algorithm.group_size, (batches.Stream.ROLLOUT, config.seed, step)
+            seed, size = (batches.Stream.ROLLOUT, config.seed, step), config.algorithm.group_size
+            groups = experiment.play(
+                engine, problems, sampling, group_size=size, seed=seed, before_round=self._before_round
             )
         if experiment.credit.turn_bonus:
             self._before_round()
@@ -88,7 +86,7 @@ class Trainer:
         del engine  # its copy of the weights makes room for the update
         self._before_round()
         with _phase("update", seconds):
-            samples = experiment.credit.assign(groups)
+            samples = experiment.credit.assign(groups, (batches.Stream.SHUFFLE, config.seed, step))
             mini_batches = batches.mini_batches(samples, config.algorithm.mini_batches, config.seed, step)
             learning_rate = config.learner.learning_rate * min(1, step / max(config.learner.warmup_steps, 1))
             self.state, stats = self.learner.step(self.state, mini_batches, learning_rate)
@@ -97,41 +95,12 @@ class Trainer:
 
     def evaluate(self) -> tuple[dict[str, float], Groups]:
         config, started = self.experiment.config, time.perf_counter()
-        sampling = Sampling(config.eval.temperature, config.eval.top_p)
-        groups = self._play(
-            self.engine(), self.experiment.heldout, sampling, 1, (batches.Stream.EVALUATION, config.seed)
-        )
+        groups = self.experiment.play_heldout(self.engine(), self.experiment.heldout, before_round=self._before_round)
         summary = heldout.summarise([episode for (episode,) in groups], config.task.headline)
         return {**summary, "eval/seconds": time.perf_counter() - started}, groups
 
     def engine(self) -> Engine:
-        experiment, config = self.experiment, self.experiment.config
-        return Engine(
-            experiment.model,
-            self.learner.frozen | self.state.trained,
-            experiment.codec,
-            max_rows=config.rollout.max_rows,
-            row_tokens=config.learner.row_tokens,
-            context=experiment.context,
-        )
-
-    def _play(
-        self, engine: Engine, problems: Sequence[Problem], sampling: Sampling, group_size: int, seed: tuple[int, ...]
-    ) -> Groups:
-        groups = run_episodes(
-            self.experiment.agent,
-            problems,
-            engine,
-            sampling,
-            group_size=group_size,
-            seed=seed,
-            act_seconds=self.experiment.config.rollout.act_seconds,
-            before_round=self._before_round,
-        )
-        for group in groups:
-            for episode in group:
-                heldout.score(self.experiment.task, episode)
-        return groups
+        return self.experiment.engine(self.learner.frozen | self.state.trained)
 
 
 @contextlib.contextmanager

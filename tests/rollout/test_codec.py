@@ -82,7 +82,7 @@ def test_only_the_stop_ids_are_read_from_generation_defaults(tmp_path):
     tiny_tokenizer().tokenizer.save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6], "top_k": 1}))
     codec = Codec(load_tokenizer(str(tmp_path)))
-    assert (codec.stop_ids, codec.end_of_turn) == ({5, 6, 257}, 257)
+    assert (codec.stop_ids, codec.end_of_turn) == ({5, 6, 258}, 258)
 
 
 def test_a_base_model_gets_a_plain_template(tmp_path):

@@ -83,9 +83,9 @@ def test_a_prompt_that_does_not_fit_is_never_truncated():
     def agent(problem):
         return (yield Call([user("x" * 100)], 10)).text
 
-    [episode] = scripted(agent, context=128)
-    assert "119 tokens" in episode.failure and not episode.calls
-    assert scripted(agent, context=129)[0].answer == "ok"
+    [episode] = scripted(agent, context=120)
+    assert "111 tokens" in episode.failure and not episode.calls
+    assert scripted(agent, context=121)[0].answer == "ok"
 
 
 def test_a_memory_too_long_to_probe_costs_only_its_episode():

@@ -57,3 +57,13 @@ def test_batches_run_through_whole_epochs_in_fresh_orders():
     assert all(sorted(epoch) == list(range(7)) for epoch in epochs) and len(set(map(tuple, epochs))) == 3
     dealt = batches.mini_batches(range(7), 3, seed=0, step=1)
     assert sorted(np.concatenate(dealt)) == list(range(7)) and dealt != batches.mini_batches(range(7), 3, 0, 2)
+
+
+def test_the_shuffled_control_deals_the_same_bonuses_to_other_rollouts():
+    def first_turns(seed, shuffle):
+        group = [episode(0, [entropy]) for entropy in range(6)] + [episode(0, [9], failure="lost")]
+        Credit.from_config(tiny.smoke(algorithm__shuffle_bonus=shuffle), ["f1"]).assign([group], (seed,))
+        return [member.advantages[0] for member in group[:6]]
+
+    assert first_turns(1, False) != first_turns(1, True) == first_turns(1, True) != first_turns(2, True)
+    np.testing.assert_allclose(sorted(first_turns(1, True)), sorted(first_turns(1, False)), atol=1e-6)

@@ -1,4 +1,4 @@
-"""Process-wide settings that a training run makes."""
+"""Process-wide settings that a command makes."""
 
 import os
 

@@ -1,0 +1,41 @@
+"""Times `ask` on a generated document, and ends with a line of JSON. Run it at two lengths to see how it scales.
+
+example: python -m benchmarks.ask --model=tiny --tokens=175000
+"""
+
+import argparse
+import json
+import pathlib
+import tempfile
+import time
+
+import numpy as np
+
+from benchmarks import measure
+from mmpo_jax.data.generated import generate
+from mmpo_jax.evaluation import ask
+from mmpo_jax.runs import model_config
+from mmpo_jax.runs.policy import open_policy
+
+
+def time_ask(model: str, tokens: int) -> dict[str, float | str]:
+    config, examples = model_config(model, {"compile_cache": ""}), generate("validation", 100)
+    codec, rng, written = open_policy(config).codec, np.random.default_rng(0), 0
+    paragraphs = [document.text + "\n" for example in examples for document in example.documents]
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := pathlib.Path(folder, "document.txt")).open("w") as file:
+            while written < tokens:
+                file.write(paragraph := paragraphs[rng.integers(len(paragraphs))])
+                written += codec.count(paragraph)
+        clock, started = measure.CompileClock(), time.perf_counter()
+        ask(config, path, examples[0].question)
+        seconds = time.perf_counter() - started
+    costs = {"seconds": seconds, "compile_seconds": clock.seconds, "peak_bytes": measure.peak_bytes()}
+    return {"model": model, "tokens": written, **costs}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="tiny")
+    parser.add_argument("--tokens", type=int, default=175_000)
+    print(json.dumps(time_ask(**vars(parser.parse_args()))))

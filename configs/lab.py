@@ -1,0 +1,33 @@
+"""A tiny model learns from scratch what to keep, on generated two-hop puzzles. Nothing is downloaded.
+
+    python -m mmpo_jax.train --config=configs/lab.py[:smoke]
+
+The warm start teaches the format and a poor habit, and RL has to mend it. docs/results.md has the cost and the scores.
+"""
+
+from mmpo_jax.config import Config, from_preset
+
+
+def get_config(preset: str = "default") -> Config:
+    return from_preset("lab", preset, {"default": _default, "smoke": _smoke})
+
+
+def _default(config: Config) -> None:
+    config.update(steps=150, checkpoint_every=500, saved_groups=2)
+    config.task.update(name="lab", reward="em", headline="em", documents=4, chunk_tokens=9)
+    config.agent.update(memory_tokens=4, answer_tokens=2, empty_memory="")
+    config.agent.update(memory_prompt="{question}{chunk}|{memory}", answer_prompt="{question}={memory}")
+    config.algorithm.update(problems=16, group_size=8, kl=0.0, probe_prompt="{question}~{memory}", probe_tokens=3)
+    config.rollout.update(max_rows=256)
+    config.learner.update(learning_rate=3e-4, warmup_steps=5)
+    config.warm_start.update(steps=1500, problems=16, learning_rate=3e-3)
+    config.eval.update(every=10, problems=256, lengths=(4, 32, 256), methods=("agent", "no_memory", "best_of_n"))
+
+
+def _smoke(config: Config) -> None:
+    _default(config)
+    config.update(steps=2)
+    config.task.update(documents=2)
+    config.algorithm.update(problems=2, group_size=4)
+    config.warm_start.update(steps=3, problems=2)
+    config.eval.update(problems=8, lengths=(2, 4), samples=4)

@@ -1,0 +1,1 @@
+"""What docs/results.md tried beside the package's own options."""

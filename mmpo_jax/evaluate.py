@@ -1,0 +1,25 @@
+"""Scores a model or runs by method and context length. Run the same command again to resume.
+
+example: python -m mmpo_jax.evaluate --workdir runs/a runs/b --config.eval.lengths=50,100,200
+"""
+
+from collections.abc import Sequence
+
+from mmpo_jax import cli
+from mmpo_jax.runs.terminal import say
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.make_parser("evaluate", __doc__)
+    cli.add_config(parser, or_runs=True)
+    parser.add_argument("--out", metavar="DIR", help="where results go (default: evaluations/, in the run or in runs/)")
+    with cli.command():
+        flags, overrides = cli.parse(parser, argv)
+        configs = cli.configs(flags, overrides)
+        from mmpo_jax.evaluation import evaluate, tables
+
+        say("\n" + tables.by_length([row for config in configs for row in evaluate(config, flags.out)]).markdown())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Answers a question about one text file of any length, in constant memory."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+from tqdm.auto import tqdm
+
+from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError
+from mmpo_jax.evaluation.setup import HELD_OUT
+from mmpo_jax.rollout.runner import run_episodes
+from mmpo_jax.rollout.sampling import Sampling
+from mmpo_jax.rollout.scripted import rehearse
+from mmpo_jax.runs import model_config
+from mmpo_jax.runs.policy import open_policy
+from mmpo_jax.tasks import Reading
+from mmpo_jax.text import TextFile
+
+
+def ask(
+    model: Config | str | os.PathLike[str],
+    document: str | os.PathLike[str],
+    question: str,
+    *,
+    on_memory: Callable[[str], None] = lambda memory: None,
+) -> str:
+    """`model` is a Hub name, a folder, a run or a config. `on_memory` gets each memory as it is written."""
+    if not question.strip():
+        raise UserError("The question is empty. Give one.")
+    config, text = model_config(model) if isinstance(model, str | os.PathLike) else model, TextFile(document)
+    if not any(map(str.strip, text.blocks())):
+        raise UserError(f"{document} holds no text. Name a file that does.")
+    policy = open_policy(config)
+
+    def reading(advance: Callable[[int], Any]) -> Reading:
+        def chunks() -> Iterator[str]:
+            for chunk in policy.codec.split_stream(text.blocks(), config.task.chunk_tokens):
+                yield chunk
+                advance(len(chunk))
+
+        # Another agent may count or index its chunks, so only ours gets a stream.
+        held = cast(tuple[str, ...], chunks()) if config.agent.name == "overwrite" else tuple(chunks())
+        return Reading(id=os.fspath(document), question=question, chunks=held)
+
+    rehearse(policy.agent, reading(lambda characters: None), None, policy.codec, policy.context)
+    engine, sampling = policy.engine(), Sampling(config.eval.temperature, config.eval.top_p)
+    with tqdm(desc="reading", total=text.characters, unit="char", unit_scale=True) as bar:
+        [[episode]] = run_episodes(
+            policy.agent,
+            [reading(bar.update)],
+            engine,
+            sampling,
+            seed=(HELD_OUT, config.seed),
+            keep_calls=False,
+            take_turn=lambda turn: on_memory(turn.memory),
+            act_seconds=config.rollout.act_seconds,
+        )
+    if episode.failure is not None:
+        raise UserError(f"Reading {document} failed: {episode.failure}")
+    return episode.answer

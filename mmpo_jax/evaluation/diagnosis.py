@@ -1,0 +1,147 @@
+"""Does belief entropy track the quality of a memory, for this model on this task?"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from mmpo_jax.config import Config
+from mmpo_jax.evaluation import statistics
+from mmpo_jax.evaluation.heldout import heldout_problems
+from mmpo_jax.evaluation.memories import KINDS, known_memories
+from mmpo_jax.evaluation.setup import Groups, Setup, prepare_heldout
+from mmpo_jax.evaluation.statistics import FEWEST, Estimate
+from mmpo_jax.evaluation.tables import Table
+from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.rollout import Episode, Turn
+from mmpo_jax.rollout.belief import ANCHORS, Probe
+from mmpo_jax.runs.files import write_json, write_text
+from mmpo_jax.runs.record import make_record
+from mmpo_jax.runs.results import claim_results
+from mmpo_jax.runs.terminal import announce, say
+from mmpo_jax.tasks.lab import Puzzle
+
+_WITHIN = "r(last entropy, score), within a question"
+_FINDINGS = {1: "It is shown", 0: "It is not shown", -1: "It is refuted"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    measures: Mapping[str, Mapping[str, Estimate]]  # by anchor, then by name
+    verdict: str
+    caption: str
+
+    def markdown(self) -> str:
+        columns = list(self.measures.values())
+        rows = [[name, str(first.n), *(c[name].text(2) for c in columns)] for name, first in columns[0].items()]
+        return f"{Table(self.caption, ['Measure', 'n', *self.measures], rows).markdown()}\n{self.verdict}\n"
+
+
+def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosis:
+    """Ranks memories of known quality, and `eval.samples` rollouts, for each of `eval.problems` questions."""
+    setup = prepare_heldout(config, probed=True)
+    announce(record := make_record(config, setup.inputs(), generated=setup.task.generated))
+    problems, probes, measures = heldout_problems(setup.task, config.eval.problems), _probes(setup), {}
+    known = [
+        known_memories(p, problems[i + 1 :] + problems[:i], config.agent.empty_memory) for i, p in enumerate(problems)
+    ]
+    built = [
+        [Episode(p, turns=[Turn(m) for m in memories.values()])] for p, memories in zip(problems, known, strict=True)
+    ]
+    with claim_results(record, out) as folder:
+        engine = setup.engine()
+        with tqdm(desc="rollouts", unit="round") as bar:
+            rollouts = setup.play_heldout(engine, problems, several=True, keep_calls=False, before_round=bar.update)
+        for anchor, prober in tqdm(probes.items(), "probing", unit="anchor"):
+            prober.measure(built, engine)
+            prober.measure(rollouts, engine, turns=_first_and_last)
+            entropies = [
+                {kind: turn.entropy for kind, turn in zip(memories, episode.turns, strict=True)}
+                for memories, (episode,) in zip(known, built, strict=True)
+                if episode.failure is None
+            ]
+            measures[anchor] = _rankings(entropies) | _correlations(rollouts, config.task.headline)
+        score = np.mean([episode.scores[config.task.headline] for group in rollouts for episode in group])
+        caption = (
+            f"Belief entropy in nats [95% interval]{', on GENERATED DATA' * setup.task.generated}. The score is "
+            f"{config.task.headline}, with a mean of {score:.3f} over {config.eval.samples} rollouts a question."
+        )
+        diagnosis = Diagnosis(measures, verdict(measures), caption)
+        name = f"probe_{config.task.documents}_n{len(problems)}"
+        write_text(folder / f"{name}.md", diagnosis.markdown())
+        plain = {anchor: {key: value._asdict() for key, value in row.items()} for anchor, row in measures.items()}
+        write_json(folder / f"{name}.json", {**vars(diagnosis), "measures": plain})
+    say(f"results: {folder}")
+    return diagnosis
+
+
+def verdict(measures: Mapping[str, Mapping[str, Estimate]]) -> str:
+    """A claim is shown or refuted only if its whole interval lies on one side."""
+
+    def side(estimate: Estimate, chance: float) -> int:
+        return 0 if estimate.n < FEWEST else (estimate.low > chance) - (estimate.high < chance)
+
+    def claims(row: Mapping[str, Estimate]) -> dict[str, int]:
+        ranked = {kind: row[name] for kind in ("empty", "distractor") if (name := _lower(kind)) in row}
+        found = {f"is lower for gold memories than for {kind} ones": side(e, 0.5) for kind, e in ranked.items()}
+        return found | {"is lower in a question's better rollouts": -side(row[_WITHIN], 0)}
+
+    best = max(measures, key=lambda a: (sum(claims(measures[a]).values()), -np.nan_to_num(measures[a][_WITHIN].mean)))
+    row, sides = measures[best], set(claims(measures[best]).values())
+    word = "yes" if sides == {1} else "in part" if 1 in sides else "no" if -1 in sides else "cannot tell"
+    lines = [f"Verdict: {word}. The best anchor is {best}."]
+    lines += [f"- {_FINDINGS[found]} that its entropy {claim}." for claim, found in claims(row).items()]
+    if row[_WITHIN].n < FEWEST:
+        lines.append("- Too few questions have rollouts that differ. Raise eval.problems, or warm-start the model.")
+    if (wrong := row.get(_lower("wrong"))) and side(wrong, 0.5) < 1:
+        lines.append("- A confidently wrong memory is not shown to rank behind the gold one, so RL may reward it.")
+    return "\n".join(lines)
+
+
+def _probes(setup: Setup) -> dict[str, Probe]:
+    """The three anchors and the config's own. A prompt with no place for an anchor has only one form."""
+    own = {setup.config.algorithm.anchor: setup.probe}
+    if "{anchor}" not in setup.probe.prompt.text:
+        return {"probe_prompt": setup.probe}
+    return {name: dataclasses.replace(setup.probe, anchor=anchor) for name, anchor in ANCHORS.items()} | own
+
+
+def _first_and_last(turns: list[Turn]) -> list[Turn]:
+    return turns[:1] + turns[-1:]
+
+
+def _lower(kind: str) -> str:
+    return f"share with gold lower than {kind}"
+
+
+def _rankings(entropies: list[dict[str, float | None]]) -> dict[str, Estimate]:
+    table = np.array([[row.get(kind) for kind in KINDS] for row in entropies], float).reshape(-1, len(KINDS))
+    kinds = {
+        kind: (column, has) for kind, column in zip(KINDS, table.T, strict=True) if (has := np.isfinite(column)).any()
+    }
+    means = {f"entropy of {kind}": statistics.estimate(column[has]) for kind, (column, has) in kinds.items()}
+    return means | {
+        _lower(kind): statistics.estimate((np.sign(column - table[:, 0])[has] + 1) / 2)  # a tie counts half
+        for kind, (column, has) in kinds.items()
+        if kind != "gold"
+    }
+
+
+def _correlations(rollouts: Groups, headline: str) -> dict[str, Estimate]:
+    def each(value: Callable[[Episode], float | None]) -> Annotated[HostArray, "N G"]:
+        return np.array([[value(e) if e.turns and e.failure is None else None for e in g] for g in rollouts], float)
+
+    score, last = each(lambda e: e.scores[headline]), each(lambda e: e.turns[-1].entropy)
+    change = last - each(lambda e: e.turns[0].entropy)
+    measures = {
+        _WITHIN: statistics.correlation(last, score, within=True),
+        "r(last entropy, score)": statistics.correlation(last, score),
+        "r(last less first entropy, score)": statistics.correlation(change, score),
+    }
+    if isinstance(rollouts[0][0].problem, Puzzle):
+        exact = each(lambda e: e.problem.uncertainty(e.turns[-1].memory))  # type: ignore[attr-defined]
+        measures["r(last entropy, exact uncertainty)"] = statistics.correlation(last, exact)
+    return measures

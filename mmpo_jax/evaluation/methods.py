@@ -1,0 +1,76 @@
+"""The ways to answer that `evaluate` compares."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from mmpo_jax.agents import Overwrite
+from mmpo_jax.errors import UserError
+from mmpo_jax.evaluation.setup import Groups, Setup
+from mmpo_jax.models.sharding import row_shards
+from mmpo_jax.rollout import Episode, Problem, Steps
+from mmpo_jax.rollout.runner import Backend
+from mmpo_jax.scoring import normalise
+from mmpo_jax.tasks import Reading
+
+
+def lowest_entropy(episodes: Sequence[Episode]) -> Episode:
+    def last_entropy(episode: Episode) -> float:
+        entropy = episode.turns[-1].entropy if episode.turns and episode.failure is None else None
+        return float("inf") if entropy is None else entropy
+
+    return min(episodes, key=last_entropy)
+
+
+def majority(episodes: Sequence[Episode]) -> Episode:
+    """The first with the commonest answer. An empty answer has no vote."""
+    votes = collections.Counter(filter(None, (normalise(episode.answer) for episode in episodes)))
+    return max(episodes, key=lambda episode: votes[normalise(episode.answer)])
+
+
+# The samples are independent draws, so the first is a random pick.
+_PICKS = {"best_by_entropy": lowest_entropy, "random_pick": lambda episodes: episodes[0], "majority_vote": majority}
+
+
+def result_names(method: str) -> list[str]:
+    return list(_PICKS) if method == "best_of_n" else [method]
+
+
+def adapt(setup: Setup, method: str) -> Setup:
+    """The baselines keep the agent's answer prompt, with the whole text or nothing in place of the memory."""
+    agent, config = setup.agent, setup.config
+    if method not in ("full_context", "no_memory"):
+        return setup
+    if not isinstance(agent, Overwrite):
+        raise UserError(f"The {method} baseline needs the overwrite agent. Set eval.methods=agent.")
+
+    def baseline(reading: Reading) -> Steps:
+        return agent.answer(reading, "".join(reading.chunks) if method == "full_context" else config.agent.empty_memory)
+
+    setup, architecture = dataclasses.replace(setup, agent=baseline), setup.model.architecture
+    if method == "no_memory" or not config.eval.yarn_factor:
+        return setup
+    if architecture.rope.kind != "default":
+        raise UserError(
+            f"The model already stretches its positions ({architecture.rope.kind}). Set eval.yarn_factor=0."
+        )
+    rope = architecture.rope.with_yarn(config.eval.yarn_factor, architecture.max_positions)
+    model = setup.model.clone(architecture=dataclasses.replace(architecture, rope=rope, max_positions=rope.reach))
+    return dataclasses.replace(setup, model=model, context=config.model.context or rope.reach)
+
+
+def batch_size(setup: Setup, method: str, example: Problem) -> int:
+    """Problems at once, such that the KV cache stays near the size that `rollout.max_rows` allows the agent."""
+    chunks = len(example.chunks) if isinstance(example, Reading) else 1
+    rows_each = {"best_of_n": setup.config.eval.samples, "full_context": max(chunks, 1)}.get(method, 1)
+    return max(1, setup.config.rollout.max_rows // rows_each) * row_shards(setup.model.mesh)
+
+
+def play(setup: Setup, method: str, backend: Backend, problems: Sequence[Problem], first: int) -> Groups:
+    """For each problem, an episode for each of `result_names(method)`."""
+    several = method == "best_of_n"
+    groups = setup.play_heldout(backend, problems, several=several, first_group=first, keep_calls=False)
+    if not several:
+        return groups
+    setup.probe.measure(groups, backend, turns=lambda turns: turns[-1:])
+    return [[pick(group) for pick in _PICKS.values()] for group in groups]

@@ -1,0 +1,120 @@
+"""One HTML file for one run or several. It has no script, and loads nothing."""
+
+import difflib
+import os
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jinja2
+
+from mmpo_jax.config.schema import flatten
+from mmpo_jax.errors import UserError
+from mmpo_jax.evaluation import comparison, tables
+from mmpo_jax.evaluation.comparison import Arms, Row, SavedRun
+from mmpo_jax.evaluation.plots import Chart, chart
+from mmpo_jax.runs import trajectories
+from mmpo_jax.runs.files import write_text
+from mmpo_jax.runs.position import Position
+from mmpo_jax.runs.terminal import GENERATED
+
+_CURVES = {
+    "reward": "Training reward",
+    "belief_entropy": "Belief entropy, nats",
+    "varied_share": "Share of groups whose outcomes differ",
+    "entropy": "Token entropy of the replies, nats",
+}
+_RECENT_STEPS, _SHOWN_EPISODES, _SUCCESS = 20, 16, 0.5
+
+
+def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> pathlib.Path:
+    """Writes to `out`, or else to report.html: in the run if there is one, in the current folder if several."""
+    named = [runs] if isinstance(runs, str | os.PathLike) else runs
+    folders = list({(path := pathlib.Path(run).expanduser()).resolve(): path for run in named}.values())
+    if not folders:
+        raise UserError("There is no run to report. Name at least one run folder.")
+    page = pathlib.Path(out or (folders[0] if len(folders) == 1 else pathlib.Path()) / "report.html").expanduser()
+    if page.suffix not in (".html", ".htm"):
+        raise UserError(f"The report would overwrite or be saved as {page}. Give --out a name that ends in .html.")
+    saved = list(map(comparison.load_run, folders))
+    arms = comparison.group_seeds(saved)
+    recent = {run.folder: _recent_steps(run) for run in saved}
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("mmpo_jax", "evaluation"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    html = templates.get_template("report.html.jinja").render(
+        title=folders[0].resolve().name if len(saved) == 1 else f"{len(saved)} runs",
+        warning=GENERATED if any(run.record["generated_data"] for run in saved) else "",
+        tables=[comparison.summary(arms), *([comparison.paired_tests(arms)] if len(arms) > 1 else [])],
+        curves=list(filter(None, _curves(arms))),
+        by_length=list(filter(None, [_by_length(arms)])),
+        length_tables=[tables.by_length(run.scores) for run in saved if run.scores and len(saved) == 1],
+        by_turn=list(filter(None, (_by_turn(name, own, recent) for name, own in arms.items()))),
+        viewers=[_viewer(name, own[0], recent[own[0].folder]) for name, own in arms.items()],
+        recent_steps=_RECENT_STEPS,
+        success=_SUCCESS,
+        diff=word_diff,
+    )
+    write_text(page, html.encode(errors="replace").decode())
+    return page
+
+
+def word_diff(before: str, after: str) -> list[tuple[str, str]]:
+    """Pieces of text, each `kept`, `removed` or `added`."""
+    old, new = (re.findall(r"\s*\S+|\s+", text) for text in (before, after))
+    pieces = []
+    for change, *span in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        gone, come = "".join(old[span[0] : span[1]]), "".join(new[span[2] : span[3]])
+        pieces += [("kept", come)] if change == "equal" else [("removed", gone), ("added", come)]
+    return [(kind, text) for kind, text in pieces if text]
+
+
+def _curves(arms: Arms) -> Iterator[Chart | None]:
+    def points(runs: Sequence[SavedRun], key: str, x: str = "step") -> list[tuple[float, float | None]]:
+        # Before RL, a run's last row at step 0 is the one after its warm start.
+        return [point for run in runs for point in {r[x]: r[key] for r in run.metrics if key in r}.items()]
+
+    headline = next(iter(arms.values()))[0].record["headline"]
+    for key, title in {"eval/accuracy": f"Held-out {headline}", **_CURVES}.items():
+        yield chart(title, "RL step", {name: points(runs, key) for name, runs in arms.items()})
+    losses = {name: points(runs, "warm_start/loss", "warm_step") for name, runs in arms.items()}
+    yield chart("Warm-start loss", "warm-start step", losses)
+
+
+def _by_length(arms: Arms) -> Chart | None:
+    lines: dict[str, list[tuple[float, float | None]]] = {}
+    for name, runs in arms.items():
+        for score in (score for run in runs for score in run.scores if score["headline"]):
+            if score["failed"] < score["n"] and (len(arms) == 1 or score["method"] == "agent"):
+                line = lines.setdefault(score["method"] if len(arms) == 1 else name, [])
+                line.append((score["length"], score["mean"]))
+    return chart("Held-out score by length", "documents", lines, log_x=True)
+
+
+def _recent_steps(run: SavedRun) -> dict[int, list[Row]]:
+    steps = [Position.of(row) for row in run.metrics if "reward" in row][-_RECENT_STEPS:]
+    return {position.step: rows for position in steps if (rows := trajectories.read(run.folder, position.label))}
+
+
+def _by_turn(name: str, runs: Sequence[SavedRun], recent: dict[pathlib.Path, dict[int, list[Row]]]) -> Chart | None:
+    episodes = [row for run in runs for rows in recent[run.folder].values() for row in rows if row["failure"] is None]
+    lines = {}
+    for label, succeeded in (("successes", True), ("failures", False)):
+        chosen = [
+            row for row in episodes if ((row["scores"][runs[0].record["headline"]] or 0) >= _SUCCESS) == succeeded
+        ]
+        lines[f"{label}, n={len(chosen)}"] = [
+            (number, turn["entropy"]) for row in chosen for number, turn in enumerate(row["turns"], 1)
+        ]
+    return chart(f"Belief entropy of {name}, nats", "turn", lines, band=False)
+
+
+def _viewer(name: str, run: SavedRun, steps: dict[int, list[Row]]) -> dict[str, Any]:
+    sets = {f"Training step {step}": steps[step] for step in list(steps)[-1:]} | {"Held out": run.heldout}
+    return {
+        "name": f"{name}: {run.folder.resolve().name}",
+        "sets": {label: rows[:_SHOWN_EPISODES] for label, rows in sets.items() if rows},
+        "inputs": run.record["inputs"],
+        "settings": list(flatten(run.record["config"])),
+    }

@@ -1,0 +1,90 @@
+"""A policy together with its task: what training, evaluation and the probe all start from."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmpo_jax.config import Config, resolve
+from mmpo_jax.config.loading import overridden
+from mmpo_jax.errors import UserError, suggest
+from mmpo_jax.evaluation import heldout
+from mmpo_jax.rollout import Episode, Problem
+from mmpo_jax.rollout.belief import Probe
+from mmpo_jax.rollout.runner import Backend, run_episodes
+from mmpo_jax.rollout.sampling import Sampling
+from mmpo_jax.rollout.scripted import rehearse
+from mmpo_jax.runs.policy import Policy, open_policy
+from mmpo_jax.tasks import Task
+from mmpo_jax.tasks.hotpot import Hotpot
+from mmpo_jax.tasks.lab import Lab
+from mmpo_jax.tasks.ruler import Ruler
+
+Groups = list[list[Episode]]
+
+_TASKS = {"hotpot": Hotpot, "lab": Lab, "ruler": Ruler}
+_REHEARSED_PROBLEMS = 8
+HELD_OUT = 0  # in a seed; training's streams count from 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup(Policy):
+    task: Task
+    probe: Probe
+    score_names: list[str]
+
+    def inputs(self) -> dict[str, Any]:
+        model = {"source": self.source.name, "fingerprint": self.source.fingerprint()}
+        model |= {"checkpoint": self.source.checkpoint} if self.source.checkpoint else {}
+        return {"model.name": model, "task.eval_data": self.task.describe("eval")}
+
+    def rehearse(self, split: str, *, probed: bool) -> None:
+        for index in sorted({*self.task.longest(split), *range(min(self.task.size(split), _REHEARSED_PROBLEMS))}):
+            problem = self.task.problem(split, index, np.random.default_rng(index))
+            rehearse(self.agent, problem, self.probe if probed else None, self.codec, self.context)
+
+    def play(self, backend: Backend, problems: Sequence[Problem], sampling: Sampling, **options: Any) -> Groups:
+        """Scored episodes. `options` are those of `run_episodes`."""
+        seconds = self.config.rollout.act_seconds
+        groups = run_episodes(self.agent, problems, backend, sampling, act_seconds=seconds, **options)
+        for group in groups:
+            for episode in group:
+                heldout.score(self.task, episode)
+        return groups
+
+    def play_heldout(
+        self, backend: Backend, problems: Sequence[Problem], *, several: bool = False, **options: Any
+    ) -> Groups:
+        """One episode of each problem, or `eval.samples`. Greedy ones would all agree, so several are sampled."""
+        config = self.config
+        sampling = Sampling(config.eval.temperature, config.eval.top_p)
+        if several and not sampling.temperature:
+            sampling = Sampling(config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
+        size = config.eval.samples if several else 1
+        return self.play(backend, problems, sampling, group_size=size, seed=(HELD_OUT, config.seed), **options)
+
+
+def prepare(config: Config) -> Setup:
+    make_task = resolve("task.name", config.task.name, _TASKS, "config", "codec")
+    probe, policy = Probe.from_config(config), open_policy(config)
+    task = make_task(config, policy.codec)
+    if not isinstance(task, Task):
+        raise UserError(f"task.name={config.task.name!r} gave a {type(task).__name__}. Give an mmpo_jax.tasks.Task.")
+    if not (task.size("train") and task.size("eval")):
+        raise UserError(f"The task {config.task.name!r} has an empty split. Give it train and eval problems.")
+    names, headline = list(task.score(Episode(heldout.heldout_problems(task, 1)[0]))), config.task.headline
+    if headline not in names:
+        raise UserError(f"task.headline cannot be {headline!r}. {suggest(headline, names)}")
+    if taken := sorted(set(names) & (heldout.SUMMARY_NAMES - ({headline} & {"accuracy"}))):
+        raise UserError(f"The task has a score named {taken[0]!r}, which evaluations use themselves. Rename it.")
+    return Setup(**vars(policy), task=task, probe=probe, score_names=names)
+
+
+def prepare_heldout(config: Config, *, probed: bool) -> Setup:
+    """For commands that train nothing. With a held-out file named, no training data is fetched or read."""
+    if config.task.name == "hotpot" and config.task.eval_data:
+        config = overridden(config, {"task.train_data": config.task.eval_data})
+    setup = prepare(config)
+    setup.rehearse("eval", probed=probed)
+    return setup

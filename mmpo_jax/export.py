@@ -1,0 +1,25 @@
+"""Writes a run's last checkpoint as a folder that transformers and `ask` load.
+
+example: python -m mmpo_jax.export --workdir=runs/mine --out=my-model
+"""
+
+from collections.abc import Sequence
+
+from mmpo_jax import cli
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.make_parser("export", __doc__, configurable=False)
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--adapter", action="store_true", help="write a PEFT adapter, and not merged weights")
+    parser.add_argument("--dtype", default="float32", help="or bfloat16, which may round a small update away")
+    flags = parser.parse_args(argv)
+    with cli.command():
+        from mmpo_jax.training import export
+
+        print(export(flags.workdir, flags.out, adapter=flags.adapter, dtype=flags.dtype))
+
+
+if __name__ == "__main__":
+    main()

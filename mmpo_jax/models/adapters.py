@@ -1,0 +1,81 @@
+"""LoRA adapters as PEFT stores them."""
+
+import dataclasses
+import hashlib
+import json
+import pathlib
+from collections.abc import Iterator
+
+import numpy as np
+import safetensors.numpy
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.models import hub
+from mmpo_jax.models.architecture import Architecture
+from mmpo_jax.models.weights import PROJECTIONS, Tree, describe, describe_lora
+
+CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "alora_invocation_tokens")
+
+
+def save_adapter(folder: pathlib.Path, architecture: Architecture, lora: Tree, base: str) -> None:
+    rank, stacks = lora["q_a"].shape[1], {name: np.asarray(stack) for name, stack in lora.items()}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": [f"{name}_proj" for name in PROJECTIONS],
+    }
+    tensors = {key: stacks[name][layer] for key, name, layer in _places(architecture)}
+    safetensors.numpy.save_file(tensors, folder / _WEIGHTS, {"format": "pt"})
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    path: pathlib.Path
+    base: str
+    rank: int
+    scale: float
+
+    def fingerprint(self) -> str:
+        with self.path.open("rb") as file:
+            return f"{self.scale} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+    def weights(self, architecture: Architecture) -> Tree:
+        """The `lora` collection. A projection that is not adapted gets zeros."""
+        lora = {name: np.zeros(w.shape, np.float32) for name, w in describe_lora(architecture, self.rank).items()}
+        places = {key: (name, layer) for key, name, layer in _places(architecture)}
+        try:
+            with safetensors.safe_open(self.path, framework="numpy") as file:
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{self.path} is damaged: {error}. Save it again.") from error
+        for key, tensor in tensors.items():
+            name, layer = places.get(key, ("", 0))
+            if not name or tensor.shape != lora[name].shape[1:]:
+                raise UserError(f"{self.path} holds {key}, which is not supported. Merge the adapter into its model.")
+            lora[name][layer] = tensor.astype(np.float32) * (self.scale if name.endswith("_b") else 1)
+        return lora
+
+
+def open_adapter(folder: pathlib.Path) -> Adapter:
+    config = hub.read_json(folder / CONFIG)
+    if refused := ["peft_type"] * (config.get("peft_type") != "LORA") + list(filter(config.get, _UNSUPPORTED)):
+        raise UserError(f"{folder / CONFIG} has an unsupported {refused[0]}. Merge the adapter into its model.")
+    if not (config.get("base_model_name_or_path") and config.get("r") and (folder / _WEIGHTS).exists()):
+        raise UserError(f"The adapter {folder} lacks its base model's name, its rank or {_WEIGHTS}. Save it again.")
+    scale = config.get("lora_alpha", 8) / config["r"]
+    return Adapter(folder / _WEIGHTS, config["base_model_name_or_path"], config["r"], scale)
+
+
+def _places(architecture: Architecture) -> Iterator[tuple[str, str, int]]:
+    """Each tensor's key in PEFT's file, our name for its stack, and its layer."""
+    layers = describe(architecture)["layers"]
+    for name in PROJECTIONS:
+        for layer in range(architecture.layers):
+            module = layers[name].hub_name.format(layer).removesuffix(".weight")
+            for side in "ab":
+                yield f"base_model.model.{module}.lora_{side.upper()}.weight", f"{name}_{side}", layer

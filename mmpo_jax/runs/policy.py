@@ -1,0 +1,53 @@
+"""A config's model and agent, ready to be checked before any weight is read."""
+
+import dataclasses
+
+from mmpo_jax.agents import Overwrite
+from mmpo_jax.config import Config, check, resolve
+from mmpo_jax.errors import UserError
+from mmpo_jax.models import Decoder, make_mesh
+from mmpo_jax.models.sharding import check_divisible
+from mmpo_jax.models.weights import Tree
+from mmpo_jax.rollout import Agent
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.engine import Engine
+from mmpo_jax.runs.runtime import configure_process
+from mmpo_jax.runs.sources import Source, open_source
+
+_AGENTS = {"overwrite": Overwrite}
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    config: Config
+    source: Source
+    model: Decoder
+    codec: Codec
+    context: int
+    agent: Agent
+
+    def weights(self) -> Tree:
+        configure_process(self.config.compile_cache)
+        return self.source.weights(self.model, self.model.dtype)
+
+    def engine(self, variables: Tree | None = None) -> Engine:
+        """Samples from `variables`, or else from the weights that `model.name` holds."""
+        sizes = {"max_rows": self.config.rollout.max_rows, "row_tokens": self.config.learner.row_tokens}
+        return Engine(self.model, variables or self.weights(), self.codec, context=self.context, **sizes)
+
+
+def open_policy(config: Config) -> Policy:
+    check(config)
+    agent = resolve("agent.name", config.agent.name, _AGENTS, "config")(config)
+    if not callable(agent):
+        raise UserError(
+            f"agent.name={config.agent.name!r} gave a {type(agent).__name__}, not an agent. Name a function that takes "
+            "the config and returns the function that plays a problem."
+        )
+    source = open_source(config)
+    model = Decoder(source.architecture, make_mesh(**config.mesh), config.model.dtype, config.model.remat)
+    check_divisible(model.architecture, model.mesh)
+    limit = model.architecture.max_positions
+    if config.model.context > limit:
+        raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")
+    return Policy(config, source, model, Codec(source.chat), config.model.context or limit, agent)

@@ -1,0 +1,56 @@
+"""The folders in which `evaluate` and `probe` keep their results."""
+
+import contextlib
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+from mmpo_jax.runs import checkpoints
+from mmpo_jax.runs.files import write_json
+from mmpo_jax.runs.folder import locked
+from mmpo_jax.runs.record import Record, digest, identity, read_record
+
+_RECORD = "evaluation.json"
+# Beside the model and the data, only these decide a held-out episode. Results for other values go to another folder.
+_DECIDING = (
+    *("seed", "model.name", "model.dtype", "model.context", "model.tiny.", "agent.", "task.name", "task.eval_data"),
+    *("task.chunk_tokens", "task.first_answer_only", "task.options.", "algorithm.anchor", "algorithm.probe_"),
+    *("rollout.temperature", "rollout.top_", "eval.temperature", "eval.top_p"),
+)
+_DATA_AND_MODEL = ("model.name", "task.eval_data", "task.options.held_out")
+
+
+@contextlib.contextmanager
+def claim_results(record: Record, out: str | os.PathLike[str] | None) -> Iterator[pathlib.Path]:
+    """Locks the folder for this model, data and protocol: under `out`, or else in the run or under `runs/`."""
+    used, config = record["inputs"]["model.name"], record["config"]
+    parent = (
+        pathlib.Path(out).expanduser()
+        if out
+        else pathlib.Path(used["source"] if "checkpoint" in used else "runs", "evaluations")
+    )
+    folder = parent / (config["name"] + "-generated" * record["generated_data"] + f"-{digest(_deciding(record))}")
+    with locked(folder, "--out"):
+        if (folder / _RECORD).exists():
+            read_record(folder, _RECORD)  # refuses a later format
+        write_json(folder / _RECORD, record)
+        yield folder
+
+
+def latest(run: pathlib.Path, own: Record) -> tuple[pathlib.Path, dict[str, Any]] | None:
+    """The folder and record of the newest scores of a run's last checkpoint, by its `own` protocol on any data."""
+
+    def protocol(record: Record) -> dict[str, Any]:
+        return {key: value for key, value in _deciding(record).items() if key not in _DATA_AND_MODEL}
+
+    saved = [path.name for path in checkpoints.finished(run)[-1:]]
+    for path in sorted(run.glob("evaluations/*/scores.jsonl"), key=lambda path: -path.stat().st_mtime):
+        record = read_record(path.parent, _RECORD)
+        if record["inputs"]["model.name"].get("checkpoint") in saved and protocol(record) == protocol(own):
+            return path.parent, record
+    return None
+
+
+def _deciding(record: Record) -> dict[str, Any]:
+    return {key: value for key, value in identity(record).items() if key.startswith(_DECIDING)}

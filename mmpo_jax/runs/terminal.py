@@ -1,0 +1,27 @@
+"""What every command prints."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tqdm.auto import tqdm
+
+GENERATED = "GENERATED DATA: these questions are invented, and no score below is a benchmark's."
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer the terminal, whatever a model or a document put in it."""
+    return "".join(character if character.isprintable() or character == "\n" else " " for character in text)
+
+
+def say(text: str) -> None:
+    tqdm.write(printable(text))
+
+
+def announce(record: Mapping[str, Any], notes: Sequence[str] = ()) -> None:
+    """Names the model and the data really used."""
+    for note in notes:
+        say(f"note: {note}")
+    if record["generated_data"]:
+        say("\n".join(["=" * 80, GENERATED, "=" * 80]))
+    for key, used in record["inputs"].items():
+        say(f"{key}: {used['source']}" + (f" ({used['examples']} questions)" if "examples" in used else ""))

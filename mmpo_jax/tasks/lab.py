@@ -1,0 +1,125 @@
+"""A two-hop task for a tiny model, whose latent world is known.
+
+Each person (a-l) lives in a city (A-H), and each city has a code (0-7), all drawn anew and independently for each
+problem. A fact is two characters: `cF` or `F3`. The question `c?` asks for the code of c's city. The two facts that
+answer it come once each, in order and in different chunks. A memory has room for one chain, `cF3`.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from mmpo_jax.config import Config
+from mmpo_jax.config.loading import read_options
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Demonstration, Episode
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.tasks.interface import Reading, Task
+
+PEOPLE, CITIES, CODES = "abcdefghijkl", "ABCDEFGH", "01234567"
+_FACT_TOKENS = 3  # with its space
+_SIZES = {"train": 100_000, "eval": 10_000}
+_OPTIONS: dict[str, Sequence[Any]] = {
+    "held_out": ("validation", "test"),
+    "anchor_reply": ("chain", "answer", "status"),
+    "care": (0.1,),
+    "recency": (0.6,),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Puzzle(Reading):
+    person: str
+    world: Mapping[str, str]  # each person's city, and each city's code
+
+    def known(self, memory: str) -> dict[str, str]:
+        """The true facts that a memory states."""
+        return {subject: value for subject, value in itertools.pairwise(memory) if self.world.get(subject) == value}
+
+    def uncertainty(self, memory: str) -> float:
+        """The entropy of the answer, in nats, for a reader who knows the generator and the memory's true facts."""
+        known = self.known(memory)
+        cities = known.get(self.person, CITIES)
+        by_city = [[known[city] == code if city in known else 1 / len(CODES) for code in CODES] for city in cities]
+        return float(scipy.special.entr(np.mean(by_city, axis=0)).sum())
+
+    def memories(self) -> dict[str, str]:
+        """Memories of known quality, for the probe."""
+        gold = _chain(self.person, self.world)
+        others = (_chain(person, self.world) for person in PEOPLE)
+        distractor = next((chain for chain in others if chain[-1] != gold[-1]), "")
+        return {"gold": gold, "partial": gold[:2], "distractor": distractor, "wrong": gold[:2] + _other(gold[-1])}
+
+
+class Lab(Task):
+    generated = True
+
+    def __init__(self, config: Config, codec: Codec) -> None:
+        self._options = options = read_options("task.options", config.task.options, _OPTIONS)
+        self._chunks, self._facts = config.task.documents, config.task.chunk_tokens // _FACT_TOKENS
+        if config.task.train_data or config.task.eval_data:
+            raise UserError("The lab task reads no files. Unset task.train_data and task.eval_data, or use hotpot.")
+        if self._chunks < 2 or self._facts < 1:
+            raise UserError("The lab task needs a task.documents of at least 2 and a task.chunk_tokens of at least 3.")
+        if min(options["care"], options["recency"]) < 0 or options["care"] + options["recency"] > 1:
+            raise UserError("task.options.care and recency are shares. Make each at least 0, and their sum at most 1.")
+
+    def size(self, split: str) -> int:
+        return _SIZES[split]
+
+    def problem(self, split: str, index: int, rng: np.random.Generator) -> Puzzle:
+        name = self._name(split)
+        rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
+        world = {
+            subject: values[draw]
+            for subjects, values in ((PEOPLE, CITIES), (CITIES, CODES))
+            for subject, draw in zip(subjects, rng.integers(len(values), size=len(subjects)), strict=True)
+        }
+        person = PEOPLE[rng.integers(len(PEOPLE))]
+        needed = person, world[person]
+        others = [subject for subject in world if subject not in needed]
+        subjects = np.array(others)[rng.integers(len(others), size=(self._chunks, self._facts))]
+        subjects[np.sort(rng.permutation(self._chunks)[:2]), rng.integers(self._facts, size=2)] = needed
+        chunks = tuple("".join(f"{subject}{world[subject]} " for subject in row) for row in subjects.tolist())
+        answers = (world[world[person]],)
+        puzzle = Puzzle(
+            id=f"{name}-{index}", question=f"{person}?", answers=answers, chunks=chunks, person=person, world=world
+        )
+        return dataclasses.replace(puzzle, demonstration=self._teach(puzzle, rng)) if split == "train" else puzzle
+
+    def score(self, episode: Episode) -> Mapping[str, float]:
+        return {"em": float(episode.answer in episode.problem.answers)}
+
+    def describe(self, split: str) -> Mapping[str, Any]:
+        return {**super().describe(split), "source": f"generated lab puzzles, {self._name(split)}"}
+
+    def _name(self, split: str) -> str:
+        return split if split == "train" else self._options["held_out"]
+
+    def _teach(self, puzzle: Puzzle, rng: np.random.Generator) -> Demonstration:
+        """The imperfect habit: follow a chain correctly, but mostly that of whoever was named last."""
+        memories, care = [""], self._options["care"]
+        for chunk in puzzle.chunks:
+            in_view, draw = f"{memories[-1]} {chunk}", rng.random()
+            named = [symbol for symbol in in_view if symbol in PEOPLE] or [puzzle.person]
+            careless = named[-1] if draw < care + self._options["recency"] else named[rng.integers(len(named))]
+            memories.append(_chain(puzzle.person if draw < care else careless, puzzle.known(in_view)))
+        return Demonstration([*memories[1:], *puzzle.answers], [self._anchor_reply(puzzle, m) for m in memories[1:]])
+
+    def _anchor_reply(self, puzzle: Puzzle, memory: str) -> str:
+        """`chain` and `answer` state the truth even where the memory lacks it, which teaches a calibrated guess."""
+        truth = _chain(puzzle.person, puzzle.world)[1:]
+        status = _chain(puzzle.person, puzzle.known(memory))[1:].ljust(2, "?")
+        return {"chain": truth, "answer": truth[-1], "status": status}[self._options["anchor_reply"]]
+
+
+def _chain(subject: str, facts: Mapping[str, str]) -> str:
+    return subject + (_chain(facts[subject], facts) if subject in facts else "")
+
+
+def _other(code: str) -> str:
+    return CODES[CODES.index(code) - 1]

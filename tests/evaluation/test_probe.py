@@ -1,0 +1,85 @@
+import json
+
+import numpy as np
+import pytest
+
+from mmpo_jax import probe as command
+from mmpo_jax.evaluation import probe
+from mmpo_jax.evaluation.memories import known_memories
+from mmpo_jax.rollout import Problem
+from mmpo_jax.rollout.scripted import scripted_call
+from mmpo_jax.runs.policy import Policy
+from mmpo_jax.tasks import Evidence, Reading
+from tests import tiny
+
+
+def test_the_five_memories():
+    chunks = "Tea is hot. Ann wrote Emma. It rains a lot in the hills. Ann li", "ves in Rome. Bo lives in Oslo."
+    evidence = Evidence("", 12, 27), Evidence("", 57, 75)
+    reading = Reading(id="", question="", answers=("Rome",), chunks=chunks, evidence=evidence)
+    others = [Problem(id="", question="", answers=(answer,)) for answer in ("yes", "rome", r"Lima \1")]
+    assert known_memories(reading, others, "Nothing.") == {
+        "gold": "Ann wrote Emma. Ann lives in Rome.",
+        "partial": "Ann wrote Emma.",
+        "distractor": "Bo lives in Oslo. Tea is hot.",
+        "wrong": r"Ann wrote Emma. Ann lives in Lima \1. The answer is Lima \1.",
+        "empty": "Nothing.",
+    }
+
+
+class Oracle:
+    """A lab policy that keeps the right chain half of the time, and whose entropy is `sign` times the truth."""
+
+    def __init__(self, setup, sign):
+        self.codec, self.context, self.sign = setup.codec, setup.context, sign
+        puzzles = [
+            setup.task.problem("eval", i, np.random.default_rng(i))
+            for i in np.random.default_rng(0).permutation(10_000)[:40]
+        ]
+        self.puzzles = puzzles
+
+    def respond(self, requests, sampling):
+        return list(map(self.reply, requests))
+
+    def reply(self, request):
+        puzzle = self.puzzles[request.group]
+        text = self.codec.decode(request.prompt).split("?", 1)[1].split("<")[0]
+        if text.startswith("~"):
+            record = scripted_call(request, "", self.codec)
+            return type(record)(**vars(record) | {"entropy": 3 + self.sign * puzzle.uncertainty(text)})
+        kept = puzzle.memories()["gold"] if request.seed[-2] % 2 else ""
+        return scripted_call(request, text[3:] if text.startswith("=") else kept, self.codec)
+
+
+@pytest.mark.parametrize(("sign", "word"), [(1, "yes"), (-1, "no")])
+def test_the_verdict_follows_the_truth(sign, word, tmp_path, monkeypatch):
+    monkeypatch.setattr(Policy, "engine", lambda setup: Oracle(setup, sign))
+    diagnosis = probe(tiny.smoke("lab", eval__problems=40), tmp_path)
+    [measures] = diagnosis.measures.values()
+    assert diagnosis.verdict.startswith(f"Verdict: {word}.") and ("confidently wrong" in diagnosis.verdict) == (
+        sign < 0
+    )
+    assert measures["r(last entropy, exact uncertainty)"].mean == pytest.approx(
+        sign, abs=0.05
+    )  # equal prompts are probed once
+    assert measures["r(last entropy, score), within a question"].mean == pytest.approx(-sign, abs=0.05)
+    assert measures["share with gold lower than empty"].mean == (sign > 0)
+
+
+def test_all_three_anchors_are_measured_and_saved(tmp_path, capsys):
+    command.main(["--config=hotpot:smoke", "--config.eval.samples=2", "--config.eval.problems=2", f"--out={tmp_path}"])
+    shown = capsys.readouterr().out
+    assert all(
+        text in shown
+        for text in ("| progress_gap | gap | direct |", "GENERATED DATA", "cannot tell", "warm-start the model")
+    )
+    [saved] = tmp_path.glob("*/probe_2_n2.json")
+    means = [row["entropy of gold"]["mean"] for row in json.loads(saved.read_text())["measures"].values()]
+    assert len(set(means)) == 3
+
+
+def test_without_supporting_sentences_only_the_rollouts_count(tmp_path):
+    data = tmp_path / "qa.json"
+    data.write_text(json.dumps([{"question": q, "answer": "a", "context": f"text {q}"} for q in "xy"]))
+    diagnosis = probe(tiny.smoke(task__eval_data=data, eval__samples=2), tmp_path)
+    assert all(name.startswith("r(") for name in diagnosis.measures["gap"]) and "cannot tell" in diagnosis.verdict

@@ -1,0 +1,89 @@
+import json
+import shutil
+
+import pytest
+
+from mmpo_jax import report as command
+from mmpo_jax.errors import UserError
+from mmpo_jax.evaluation import comparison, evaluate, report
+from mmpo_jax.evaluation.reporting import word_diff
+from mmpo_jax.runs import run_config
+from mmpo_jax.runs.files import read_lines, write_lines
+
+HOSTILE = '</td><script>document.title="run"</script><img src=x onerror=alert(1)> $\\x$ {{ 7*7 }}'
+
+
+def variant(lab_run, folder, scores, seed=0, **algorithm):
+    """A copy of the run with other settings and other held-out scores."""
+    shutil.copytree(lab_run, folder)
+    record, path = json.loads((folder / "run.json").read_text()), folder / "trajectories" / "eval_step_000002.jsonl"
+    record["config"]["seed"] = seed
+    record["config"]["algorithm"] |= algorithm
+    (folder / "run.json").write_text(json.dumps(record))
+    write_lines(path, [row | {"scores": {"em": s}} for row, s in zip(read_lines(path), scores, strict=True)])
+    return folder
+
+
+def test_a_diff_gives_back_both_memories():
+    pieces = word_diff("Ann is in Rome.\n", "Ann is now in  Oslo.")
+    assert "".join(text for kind, text in pieces if kind != "added") == "Ann is in Rome.\n"
+    assert "".join(text for kind, text in pieces if kind != "removed") == "Ann is now in  Oslo."
+    assert pieces[:2] == [("kept", "Ann is"), ("added", " now")]
+
+
+def test_seeds_are_grouped_and_arms_are_paired_by_seed_and_question(lab_run, tmp_path):
+    runs = [
+        variant(lab_run, tmp_path / "a0", [1, 0, 0, 0, 0, 0, 0, 0], name="grpo"),
+        variant(lab_run, tmp_path / "b1", [1, 1, 1, 1, 1, 1, 0, 0], seed=1),
+        variant(lab_run, tmp_path / "a1", [1, 1, 1, 0, 0, 0, 0, 0], seed=1, name="grpo"),
+        variant(lab_run, tmp_path / "b0", [0, 1, 1, 1, 1, 1, 1, 0]),
+        variant(lab_run, tmp_path / "c2", [0.5] * 8, seed=2, alpha=2.0),
+    ]
+    arms = comparison.group_seeds(list(map(comparison.load_run, runs)))
+    assert [(row[0], row[1], row[-1]) for row in comparison.summary(arms).rows] == [
+        ("grpo", "2", "0.250 ± 0.177 n=8"),
+        ("mmpo", "2", "0.750 ± 0.000 n=8"),
+        ("mmpo algorithm.alpha=2.0", "1", "0.500 [0.500, 0.500] n=8"),
+    ]
+    paired, unpaired = comparison.paired_tests(arms).rows
+    assert (paired[2], paired[3][:5], *paired[4:]) == ("2 x 8", "0.500", "9 / 1", "0.021")
+    assert unpaired[2] == "no seed and question in common"
+    command.main([*map(str, runs), f"--out={tmp_path / 'all.html'}"])
+    assert "9 / 1" in (tmp_path / "all.html").read_text()
+    with pytest.raises(UserError, match="same config and seed"):
+        report([runs[3], lab_run], tmp_path / "all.html")
+    with pytest.raises(UserError, match=r"ends in \.html"):
+        report(runs, runs[0] / "run.json")
+
+
+def test_in_a_browser_the_page_draws_opens_and_keeps_text_as_text(lab_run, tmp_path):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    run = shutil.copytree(lab_run, tmp_path / "<i>run")
+    evaluate(run_config(run, {"eval.methods": "agent"}))
+    path = run / "trajectories" / "step_000002.jsonl"
+    rows, turn = read_lines(path), {"memory": HOSTILE, "probe_reply": HOSTILE, "entropy": 1.25, "advantage": -0.5}
+    write_lines(path, [row | {"question": HOSTILE, "answer": HOSTILE, "turns": [turn]} for row in rows])
+    address, requests = report([run]).as_uri(), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+        assert page.title() == "<i>run" and not page.locator("script, i, img[onerror]").count()
+        assert [url for url in requests if not url.startswith("data:")] == [address]
+        drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth).map(image => image.alt)")
+        assert {"Held-out em", "Held-out score by length", "Belief entropy of mmpo, nats"} <= set(drawn)
+        episode = page.locator(".episode").first
+        assert not episode.locator("ins").is_visible()
+        episode.locator("summary").click()
+        assert episode.locator("tr").nth(1).locator("td").all_inner_texts() == [
+            "1",
+            HOSTILE,
+            "1.250",
+            HOSTILE,
+            "-0.500",
+        ]
+        page.set_viewport_size({"width": 375, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375

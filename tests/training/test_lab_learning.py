@@ -1,0 +1,14 @@
+from mmpo_jax.config import load_config
+from mmpo_jax.training.experiment import build
+from mmpo_jax.training.trainer import Trainer
+
+
+def test_rl_teaches_the_lab_policy_what_to_keep():
+    small = {"task.documents": 2, "task.chunk_tokens": 6, "warm_start.steps": 400, "algorithm.problems": 8}
+    trainer = Trainer(build(load_config("lab", small)))
+    for step in range(1, 401):
+        trainer.warm_step(step)
+    before = trainer.evaluate()[0]["eval/accuracy"]
+    for step in range(1, 41):
+        trainer.rl_step(step)
+    assert trainer.evaluate()[0]["eval/accuracy"] > before + 0.15
