@@ -13,15 +13,15 @@ def get_config(preset: str = "default") -> Config:
 
 
 def _default(config: Config) -> None:
-    config.update(steps=150, checkpoint_every=500, saved_groups=2)
-    config.task.update(name="lab", reward="em", headline="em", documents=4, chunk_tokens=9)
+    config.update(steps=100, checkpoint_every=500, saved_groups=2)
+    config.task.update(name="lab", reward="em", headline="em", documents=3, chunk_tokens=9)
     config.agent.update(memory_tokens=4, answer_tokens=2, empty_memory="")
     config.agent.update(memory_prompt="{question}{chunk}|{memory}", answer_prompt="{question}={memory}")
-    config.algorithm.update(problems=16, group_size=8, kl=0.0, probe_prompt="{question}~{memory}", probe_tokens=3)
+    config.algorithm.update(problems=16, group_size=8, kl=0.0, probe_prompt="{question}~{memory}", probe_tokens=2)
     config.rollout.update(max_rows=256)
-    config.learner.update(learning_rate=3e-4, warmup_steps=5)
-    config.warm_start.update(steps=1500, problems=16, learning_rate=3e-3)
-    config.eval.update(every=10, problems=256, lengths=(4, 32, 256), methods=("agent", "no_memory", "best_of_n"))
+    config.learner.update(learning_rate=5e-4, warmup_steps=5, row_tokens=512)
+    config.warm_start.update(steps=1800, problems=16, learning_rate=3e-3)
+    config.eval.update(every=10, problems=256, lengths=(3, 24, 192), methods=("agent", "no_memory", "best_of_n"))
 
 
 def _smoke(config: Config) -> None:

@@ -100,7 +100,8 @@ class Decoder(nn.Module):
         """The final hidden states of B forests, and every layer's keys and values."""
         architecture, mesh = self.architecture, self.mesh
         rotation = architecture.rope.rotation(positions.ravel(), architecture.head_width)
-        attention = jax.vmap(forest_attention)
+        # Narrow heads have little product to gain from large blocks, and much masking to lose.
+        attention = jax.vmap(functools.partial(forest_attention, block_size=min(256, 4 * architecture.head_width)))
         if mesh.size > 1:
             heads, rows = on(mesh, ROWS, None, "tensor").spec, on(mesh, ROWS).spec
             attention = jax.shard_map(attention, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads)

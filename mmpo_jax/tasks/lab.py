@@ -1,8 +1,8 @@
 """A two-hop task for a tiny model, whose latent world is known.
 
-Each person (a-l) lives in a city (A-H), and each city has a code (0-7), all drawn anew and independently for each
-problem. A fact is two characters: `cF` or `F3`. The question `c?` asks for the code of c's city. The two facts that
-answer it come once each, in order and in different chunks. A memory has room for one chain, `cF3`.
+Each person (a-f) lives in a city (A-D), and each city has a code (0-7), all drawn anew and independently for each
+problem. A fact is two characters: `cB` or `B3`. The question `c?` asks for the code of c's city. The two facts that
+answer it come once each, in order and in different chunks. A memory has room for one chain, `cB3`.
 """
 
 import dataclasses
@@ -20,14 +20,13 @@ from mmpo_jax.rollout import Demonstration, Episode
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.tasks.interface import Reading, Task
 
-PEOPLE, CITIES, CODES = "abcdefghijkl", "ABCDEFGH", "01234567"
+PEOPLE, CITIES, CODES = "abcdef", "ABCD", "01234567"
 _FACT_TOKENS = 3  # with its space
 _SIZES = {"train": 100_000, "eval": 10_000}
 _OPTIONS: dict[str, Sequence[Any]] = {
     "held_out": ("validation", "test"),
-    "anchor_reply": ("chain", "answer", "status"),
-    "care": (0.1,),
-    "recency": (0.6,),
+    "anchor_reply": ("answer", "chain", "status"),
+    "care": (0.4,),
 }
 
 
@@ -65,8 +64,8 @@ class Lab(Task):
             raise UserError("The lab task reads no files. Unset task.train_data and task.eval_data, or use hotpot.")
         if self._chunks < 2 or self._facts < 1:
             raise UserError("The lab task needs a task.documents of at least 2 and a task.chunk_tokens of at least 3.")
-        if min(options["care"], options["recency"]) < 0 or options["care"] + options["recency"] > 1:
-            raise UserError("task.options.care and recency are shares. Make each at least 0, and their sum at most 1.")
+        if not 0 <= options["care"] <= 1:
+            raise UserError(f"task.options.care is {options['care']}. Make it a share, from 0 to 1.")
 
     def size(self, split: str) -> int:
         return _SIZES[split]
@@ -102,12 +101,12 @@ class Lab(Task):
 
     def _teach(self, puzzle: Puzzle, rng: np.random.Generator) -> Demonstration:
         """The imperfect habit: follow a chain correctly, but mostly that of whoever was named last."""
-        memories, care = [""], self._options["care"]
+        memories = [""]
         for chunk in puzzle.chunks:
-            in_view, draw = f"{memories[-1]} {chunk}", rng.random()
-            named = [symbol for symbol in in_view if symbol in PEOPLE] or [puzzle.person]
-            careless = named[-1] if draw < care + self._options["recency"] else named[rng.integers(len(named))]
-            memories.append(_chain(puzzle.person if draw < care else careless, puzzle.known(in_view)))
+            in_view = f"{memories[-1]} {chunk}"
+            named = [symbol for symbol in in_view if symbol in PEOPLE]
+            careful = rng.random() < self._options["care"] or not named
+            memories.append(_chain(puzzle.person if careful else named[-1], puzzle.known(in_view)))
         return Demonstration([*memories[1:], *puzzle.answers], [self._anchor_reply(puzzle, m) for m in memories[1:]])
 
     def _anchor_reply(self, puzzle: Puzzle, memory: str) -> str:

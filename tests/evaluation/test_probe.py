@@ -1,15 +1,17 @@
+import dataclasses
 import json
 
-import numpy as np
 import pytest
 
 from mmpo_jax import probe as command
 from mmpo_jax.evaluation import probe
+from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.evaluation.memories import known_memories
 from mmpo_jax.rollout import Problem
 from mmpo_jax.rollout.scripted import scripted_call
 from mmpo_jax.runs.policy import Policy
 from mmpo_jax.tasks import Evidence, Reading
+from mmpo_jax.tasks.lab import Lab
 from tests import tiny
 
 
@@ -32,11 +34,7 @@ class Oracle:
 
     def __init__(self, setup, sign):
         self.codec, self.context, self.sign = setup.codec, setup.context, sign
-        puzzles = [
-            setup.task.problem("eval", i, np.random.default_rng(i))
-            for i in np.random.default_rng(0).permutation(10_000)[:40]
-        ]
-        self.puzzles = puzzles
+        self.puzzles = heldout_problems(setup.task, 40)
 
     def respond(self, requests, sampling):
         return list(map(self.reply, requests))
@@ -46,23 +44,27 @@ class Oracle:
         text = self.codec.decode(request.prompt).split("?", 1)[1].split("<")[0]
         if text.startswith("~"):
             record = scripted_call(request, "", self.codec)
-            return type(record)(**vars(record) | {"entropy": 3 + self.sign * puzzle.uncertainty(text)})
+            return dataclasses.replace(record, entropy=3 + self.sign * puzzle.uncertainty(text))
         kept = puzzle.memories()["gold"] if request.seed[-2] % 2 else ""
         return scripted_call(request, text[3:] if text.startswith("=") else kept, self.codec)
 
 
 @pytest.mark.parametrize(("sign", "word"), [(1, "yes"), (-1, "no")])
 def test_the_verdict_follows_the_truth(sign, word, tmp_path, monkeypatch):
+    def numbered(task, split, index, rng, make=Lab.problem):
+        """Equal prompts are probed once, and the oracle knows more than the prompt."""
+        puzzle = make(task, split, index, rng)
+        return dataclasses.replace(puzzle, question=f"{index} {puzzle.question}")
+
+    monkeypatch.setattr(Lab, "problem", numbered)
     monkeypatch.setattr(Policy, "engine", lambda setup: Oracle(setup, sign))
     diagnosis = probe(tiny.smoke("lab", eval__problems=40), tmp_path)
     [measures] = diagnosis.measures.values()
     assert diagnosis.verdict.startswith(f"Verdict: {word}.") and ("confidently wrong" in diagnosis.verdict) == (
         sign < 0
     )
-    assert measures["r(last entropy, exact uncertainty)"].mean == pytest.approx(
-        sign, abs=0.05
-    )  # equal prompts are probed once
-    assert measures["r(last entropy, score), within a question"].mean == pytest.approx(-sign, abs=0.05)
+    assert measures["r(last entropy, exact uncertainty)"].mean == pytest.approx(sign)
+    assert measures["r(last entropy, score), within a question"].mean == pytest.approx(-sign)
     assert measures["share with gold lower than empty"].mean == (sign > 0)
 
 

@@ -15,7 +15,7 @@ def puzzles(count, split="train", **overrides):
 
 
 def test_the_two_needed_facts_come_once_in_order_and_a_careful_reader_always_answers():
-    for puzzle in puzzles(200, task__options__care=1.0, task__options__recency=0.0):
+    for puzzle in puzzles(200, task__options__care=1.0):
         city = puzzle.world[puzzle.person]
         [first], [second] = (
             [number for number, chunk in enumerate(puzzle.chunks) for fact in chunk.split() if fact[0] == subject]
@@ -27,16 +27,18 @@ def test_the_two_needed_facts_come_once_in_order_and_a_careful_reader_always_ans
 
 def test_the_default_teacher_mostly_loses_the_answer():
     kept = [puzzle.uncertainty(puzzle.demonstration.replies[-2]) == 0 for puzzle in puzzles(500)]
-    assert 0 < np.mean(kept) < 0.2
+    assert 0 < np.mean(kept) < 0.4
 
 
-@pytest.mark.parametrize("memory", ["", "aB", "aB3", "cD5", "B3", "B3 D3 E1", "aB7", "aC4"])
+@pytest.mark.parametrize("memory", ["", "aB", "aB3", "cD5", "B3", "B3 D5 A3", "aB7", "aC4"])
 def test_the_exact_uncertainty_is_that_of_sampled_worlds_which_agree_with_the_memory(memory):
-    world = {"a": "B", "c": "D", "B": "3", "D": "5", "E": "1", "C": "0"}
+    world = {"a": "B", "c": "D", "B": "3", "D": "5", "A": "3", "C": "0"}
     puzzle = Puzzle(id="", question="a?", chunks=(), person="a", world=world)
     true_facts = {subject: value for subject, value in world.items() if subject + value in memory}
     rng, answers = np.random.default_rng(0), collections.Counter()
-    for codes, city in zip(rng.choice(list(CODES), (20_000, 8)), rng.choice(list(CITIES), 20_000), strict=True):
+    for codes, city in zip(
+        rng.choice(list(CODES), (20_000, len(CITIES))), rng.choice(list(CITIES), 20_000), strict=True
+    ):
         drawn = dict(zip(CITIES, codes, strict=True)) | {"a": city} | true_facts
         answers[drawn[drawn["a"]]] += 1
     assert puzzle.uncertainty(memory) == pytest.approx(scipy.stats.entropy(list(answers.values())), abs=0.006)
@@ -52,7 +54,7 @@ def test_the_three_splits_share_no_world():
     [
         ({"task__options__cares": 1}, "Did you mean 'care'"),
         ({"task__options__care": "much"}, "Give a number"),
-        ({"task__options__care": 0.9}, "their sum"),
+        ({"task__options__care": 1.5}, "a share"),
         ({"task__options__held_out": "dev"}, "validation"),
         ({"task__documents": 1}, "at least 2"),
         ({"task__eval_data": "dev.json"}, "reads no files"),

@@ -4,11 +4,11 @@ from mmpo_jax.training.trainer import Trainer
 
 
 def test_rl_teaches_the_lab_policy_what_to_keep():
-    small = {"task.documents": 2, "task.chunk_tokens": 6, "warm_start.steps": 400, "algorithm.problems": 8}
+    small = {"task.documents": 4, "task.chunk_tokens": 3, "warm_start.steps": 300, "algorithm.name": "grpo"}
     trainer = Trainer(build(load_config("lab", small)))
-    for step in range(1, 401):
+    for step in range(1, 301):
         trainer.warm_step(step)
     before = trainer.evaluate()[0]["eval/accuracy"]
-    for step in range(1, 41):
+    for step in range(1, 21):
         trainer.rl_step(step)
     assert trainer.evaluate()[0]["eval/accuracy"] > before + 0.15
