@@ -2,7 +2,8 @@
 
     python -m mmpo_jax.train --config=configs/lab.py[:smoke]
 
-The warm start teaches the format and a poor habit, and RL has to mend it. docs/results.md has the cost and the scores.
+The warm start teaches the format and a poor habit, and RL has to mend it. Expect about 0.35 held-out accuracy after
+the first and 0.95 after the second, in 5 minutes on two cores.
 """
 
 from mmpo_jax.config import Config, from_preset

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -56,6 +57,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
 @contextlib.contextmanager
 def command() -> Iterator[None]:
     """Ends a user's mistake with its message and status 2, and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:

@@ -1,1 +1,0 @@
-"""What docs/results.md tried beside the package's own options."""
