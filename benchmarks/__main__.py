@@ -59,16 +59,24 @@ def _run(module: str, *flags: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default="runs/benchmarks", help="the folder for the results")
-    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, default=MEASUREMENTS, metavar="NAME")
+    parser.add_argument(
+        "--only", nargs="+", choices=MEASUREMENTS, default=MEASUREMENTS, metavar="NAME", help="of: %(choices)s"
+    )
     parser.add_argument("--steps", type=int, default=3, help="steady steps, after the first")
     parser.add_argument("--quick", action="store_true", help=f"time only the first step of {', '.join(_SLOW)}")
     parser.add_argument("--micro-batch-tokens", type=int, default=0, help="the peers', in place of the default")
     flags = parser.parse_args()
-    path, now = flags.out / "results.json", setting()
+    if min(flags.steps, flags.micro_batch_tokens) < 0:
+        parser.error("--steps and --micro-batch-tokens cannot be negative")
+    try:
+        flags.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"Cannot use {flags.out} as a folder: {error.strerror}. Choose another --out.")
+    path, now = flags.out / "results.json", {**setting(), "micro_batch_tokens": flags.micro_batch_tokens}
     fresh = {"format": 1, "setting": now, "measurements": {}}
     results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else fresh
     if results["setting"] != now:
-        parser.error(f"{path} comes from other hardware or code. Choose another --out, or remove that folder.")
+        parser.error(f"{path} comes from other hardware, code or flags. Choose another --out, or remove that folder.")
     failed = []
     for name in flags.only:
         steps, taken = 0 if flags.quick and name in _SLOW else flags.steps, results["measurements"].get(name)
