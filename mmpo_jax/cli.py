@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import io
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.errors import Interrupted, UserError
@@ -24,19 +24,20 @@ def make_parser(command: str, description: str | None, *, configurable: bool = T
     )
 
 
-def add_config(parser: argparse.ArgumentParser, *, or_runs: bool = False) -> None:
-    """With `or_runs`, the configs of runs may stand in for `--config`."""
-    flags = parser.add_mutually_exclusive_group(required=True) if or_runs else parser
-    flags.add_argument("--config", required=not or_runs, metavar="FILE[:PRESET]", help="a file or a built-in name")
-    if or_runs:
-        flags.add_argument("--workdir", action="extend", nargs="+", metavar="DIR", help="runs, with their own configs")
+def add_config(flags: argparse._ActionsContainer, *, required: bool = True) -> None:
+    flags.add_argument("--config", required=required, metavar="FILE[:PRESET]", help="a file or a built-in name")
 
 
-def configs(flags: argparse.Namespace, overrides: Mapping[str, str]) -> list[Config]:
-    """What the flags of `add_config(or_runs=True)` name."""
+def parse_scoring(name: str, description: str | None, argv: Sequence[str] | None) -> tuple[list[Config], str | None]:
+    """For a command that scores a config or runs: their configs, and where the results go."""
+    parser = make_parser(name, description)
+    add_config(either := parser.add_mutually_exclusive_group(required=True), required=False)
+    either.add_argument("--workdir", action="extend", nargs="+", metavar="DIR", help="runs, with their own configs")
+    parser.add_argument("--out", metavar="DIR", help="where results go (default: evaluations/, in the run or in runs/)")
+    flags, overrides = parse(parser, argv)
     if flags.config is not None:
-        return [load_config(flags.config, overrides)]
-    return [run_config(folder, overrides) for folder in flags.workdir]
+        return [load_config(flags.config, overrides)], flags.out
+    return [run_config(folder, overrides) for folder in flags.workdir], flags.out
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str]]:

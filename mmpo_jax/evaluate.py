@@ -10,15 +10,11 @@ from mmpo_jax.runs.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.make_parser("evaluate", __doc__)
-    cli.add_config(parser, or_runs=True)
-    parser.add_argument("--out", metavar="DIR", help="where results go (default: evaluations/, in the run or in runs/)")
     with cli.command():
-        flags, overrides = cli.parse(parser, argv)
-        configs = cli.configs(flags, overrides)
+        configs, out = cli.parse_scoring("evaluate", __doc__, argv)
         from mmpo_jax.evaluation import evaluate, tables
 
-        say("\n" + tables.by_length([row for config in configs for row in evaluate(config, flags.out)]).markdown())
+        say("\n" + tables.by_length([row for config in configs for row in evaluate(config, out)]).markdown())
 
 
 if __name__ == "__main__":

@@ -10,15 +10,12 @@ from mmpo_jax.runs.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.make_parser("probe", __doc__)
-    cli.add_config(parser, or_runs=True)
-    parser.add_argument("--out", metavar="DIR", help="where results go (default: evaluations/, in the run or in runs/)")
     with cli.command():
-        flags, overrides = cli.parse(parser, argv)
-        for config in cli.configs(flags, overrides):
-            from mmpo_jax.evaluation import probe
+        configs, out = cli.parse_scoring("probe", __doc__, argv)
+        from mmpo_jax.evaluation import probe
 
-            say("\n" + probe(config, flags.out).markdown())
+        for config in configs:
+            say("\n" + probe(config, out).markdown())
 
 
 if __name__ == "__main__":

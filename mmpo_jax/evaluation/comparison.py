@@ -17,9 +17,8 @@ from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.record import Record, identity, read_record
 
 Row = dict[str, Any]
-Outcomes = dict[
-    tuple[int, str, str], float
-]  # each question's headline score (0 if not finite), by its place, id and text
+# Each question's headline score (0 if not finite), by its place, id and text.
+Outcomes = dict[tuple[int, str, str], float]
 
 _AT_THE_END = "at the end"
 
@@ -73,6 +72,10 @@ def group_seeds(runs: Sequence[SavedRun]) -> Arms:
             raise UserError(f"{twins[0].folder} and {run.folder} have the same config and seed. Name only one.")
         arms[name].append(run)
     return arms
+
+
+def tables(arms: Arms) -> list[Table]:
+    return [summary(arms), paired_tests(arms)] if len(arms) > 1 else [summary(arms)]
 
 
 def summary(arms: Arms) -> Table:

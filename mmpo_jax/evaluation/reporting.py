@@ -46,7 +46,7 @@ def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] |
     html = templates.get_template("report.html.jinja").render(
         title=folders[0].resolve().name if len(saved) == 1 else f"{len(saved)} runs",
         warning=GENERATED if any(run.record["generated_data"] for run in saved) else "",
-        tables=[comparison.summary(arms), *([comparison.paired_tests(arms)] if len(arms) > 1 else [])],
+        tables=comparison.tables(arms),
         curves=list(filter(None, _curves(arms))),
         by_length=list(filter(None, [_by_length(arms)])),
         length_tables=[tables.by_length(run.scores) for run in saved if run.scores and len(saved) == 1],

@@ -28,10 +28,14 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 def load(name: str | os.PathLike[str], dtype: str = "float32", *, mesh: Mesh | None = None) -> tuple[Decoder, Tree]:
     """The model that a Hub name or a folder holds, and its parameters in `dtype`."""
-    if jnp.dtype(dtype).name not in DTYPES:
-        raise UserError(f"dtype {dtype!r} is not supported. Choose from: {', '.join(DTYPES)}.")
+    check_dtype(jnp.dtype(dtype).name)
     model = Decoder(read_architecture(os.fspath(name)), mesh or make_mesh(), jnp.dtype(dtype).name)
     return model, read_weights(os.fspath(name), model, model.dtype)
+
+
+def check_dtype(name: str) -> None:
+    if name not in DTYPES:
+        raise UserError(f"dtype {name!r} is not supported. Choose from: {', '.join(DTYPES)}.")
 
 
 def locate(name: str, *, weights: bool = False) -> pathlib.Path:

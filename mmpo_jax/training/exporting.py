@@ -22,8 +22,7 @@ def export(
 ) -> pathlib.Path:
     """Writes the last checkpoint, merged or as a PEFT adapter, with the agent's settings. `out` is whole or absent."""
     config, folder, out = run_config(workdir), pathlib.Path(workdir).expanduser(), pathlib.Path(out).expanduser()
-    if dtype not in hub.DTYPES:
-        raise UserError(f"dtype {dtype!r} is not supported. Choose from: {', '.join(hub.DTYPES)}.")
+    hub.check_dtype(dtype)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Choose another --out.")
     last, base = checkpoints.last(folder), run_base(folder)

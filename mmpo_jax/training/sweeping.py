@@ -54,8 +54,7 @@ def sweep(
         if own.eval.lengths and checkpoints.finished(run):
             evaluate(overridden(own, {"model.name": run}))
     grouped = comparison.group_seeds(list(map(comparison.load_run, planned)))
-    tables = [comparison.summary(grouped), *([comparison.paired_tests(grouped)] if len(grouped) > 1 else [])]
-    write_text(folder / "summary.md", text := "\n".join(table.markdown() for table in tables))
+    write_text(folder / "summary.md", text := "\n".join(table.markdown() for table in comparison.tables(grouped)))
     say(f"\n{text}\nreport: {report(list(planned), folder / 'report.html')}")
     return list(planned)
 
