@@ -14,7 +14,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         configs, out = cli.parse_scoring("evaluate", __doc__, argv)
         from mmpo_jax.evaluation import evaluate, tables
 
-        say("\n" + tables.by_length([row for config in configs for row in evaluate(config, out)]).markdown())
+        for table in tables.of_scores([row for config in configs for row in evaluate(config, out)]):
+            say("\n" + table.markdown())
 
 
 if __name__ == "__main__":

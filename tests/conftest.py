@@ -6,6 +6,8 @@ import pytest
 # Set before JAX starts, and inherited by the commands that tests launch.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+# Most tests spend their time compiling. Those that spend it computing use the `optimised` fixture.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +16,16 @@ def real_data():
     if not folder:
         pytest.skip("MMPO_TEST_DATA is not set")
     return pathlib.Path(folder)
+
+
+@pytest.fixture
+def optimised():
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

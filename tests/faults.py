@@ -111,7 +111,7 @@ FAULTS = {
     ),
     "the sampling key does not advance": (
         "rollout/runner.py",
-        "running.rollout, running.calls)",
+        "running.rollout, running.usage.calls)",
         "running.rollout)",
         "test_every_step_problem_rollout_and_turn_has_its_own_randomness",
     ),
@@ -165,8 +165,8 @@ FAULTS = {
     ),
     "a long prompt is truncated": (
         "rollout/runner.py",
-        "prompt = backend.codec.encode(call.messages)",
-        "prompt = backend.codec.encode(call.messages)[call.max_tokens - backend.context :]",
+        "backend.codec.encode(call.messages, call.tools)",
+        "backend.codec.encode(call.messages, call.tools)[call.max_tokens - backend.context :]",
         "test_a_prompt_that_does_not_fit_is_never_truncated",
     ),
     "the advantage's sign is flipped": (
@@ -174,6 +174,18 @@ FAULTS = {
         "Sample(call, episode.advantages[call.turn])",
         "Sample(call, -episode.advantages[call.turn])",
         "test_rl_teaches_the_lab_policy_what_to_keep",
+    ),
+    "a reused cache holds an idle row's slot": (
+        "rollout/engine.py",
+        "min(len(record.ids), request.max_tokens - 1)",
+        "len(record.ids)",
+        "test_appended_turns_run_only_their_new_tokens",
+    ),
+    "surviving turns are trained again": (
+        "training/credit.py",
+        "for call in calls] for _, calls in turns]",
+        "for call in trained if call.turn <= turn] for turn, _ in turns]",
+        "test_each_sampled_token_is_trained_once",
     ),
     "constant groups go unexplained": (
         "training/display.py",

@@ -3,11 +3,13 @@ import re
 
 import numpy as np
 
-from mmpo_jax.config import defaults
+from mmpo_jax.config import defaults, load_config
 from mmpo_jax.config.schema import flatten
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.runs.record import _FREE
 from mmpo_jax.train import main
+from mmpo_jax.training.experiment import build
+from mmpo_jax.training.warm_start import Teacher
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
@@ -38,4 +40,8 @@ def test_the_extending_example(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     [flags] = re.findall(r"`python -m mmpo_jax.train (.*)`", (DOCS / "extending.md").read_text())
     main([*flags.split(), f"--workdir={tmp_path / 'run'}"])
-    assert "eval/found" in read_lines(tmp_path / "run" / "metrics.jsonl")[-1]
+    *_, trained, evaluated = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert trained["reward"] != 0 and trained["tokens_trained"] > 0 and "eval/found" in evaluated
+    overrides = dict(flag.removeprefix("--config.").split("=") for flag in flags.split()[1:-1])
+    samples, failed = Teacher(build(load_config("lookup:smoke", overrides))).lesson(1)
+    assert [call.reply.text for call, _ in samples[:2]] == ["ga", "pafter a|1"] and not failed

@@ -20,7 +20,7 @@ from mmpo_jax.text import TextFile
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _INSTALLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_PROMPTS = ("system_prompt", "memory_prompt", "answer_prompt", "empty_memory")
+_PROMPTS = ("system_prompt", "memory_prompt", "answer_prompt", "empty_memory", "task_prompt", "observation_prompt")
 _FILE = "file:"
 
 
@@ -81,8 +81,13 @@ def read_options(key: str, given: Config, known: Mapping[str, Sequence[Any]]) ->
     return options
 
 
-def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]], *takes: str) -> Callable[..., Any]:
-    """What the config key `key` names: a built-in, or `module:function`. It will be called with `takes`."""
+def resolve(
+    key: str, name: str, built_in: Mapping[str, Callable[..., Any]], *takes: str, optional: str = ""
+) -> Callable[..., Any]:
+    """What the config key `key` names: a built-in, or `module:function`.
+
+    It will be called with `takes`, and with `optional` if it has a parameter of that name.
+    """
     module, colon, attribute = name.partition(":")
     if not colon:
         if name not in built_in:
@@ -95,7 +100,8 @@ def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]], *ta
         remedy = f"See {at.filename}, line {at.lineno}" if at.name == "<module>" else "Check the name and PYTHONPATH"
         raise UserError(f"{key}={name!r} cannot be loaded: {type(error).__name__}: {error}. {remedy}.") from error
     try:
-        inspect.signature(found).bind(*takes)
+        signature = inspect.signature(found)
+        signature.bind(*takes, **dict.fromkeys({optional} & signature.parameters.keys()))
     except TypeError as error:
         raise UserError(f"{key}={name!r}: {error}. Name a function that takes ({', '.join(takes)}).") from None
     except ValueError:  # compiled functions may have no signature

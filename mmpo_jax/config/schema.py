@@ -17,6 +17,7 @@ _DEFAULTS = {
     "checkpoint_every": 10,
     "keep_checkpoints": 2,
     "saved_groups": 8,
+    "audit": True,
     "profile_step": 0,
     "compile_cache": "~/.cache/mmpo_jax/compiled",
     "mesh": {"data": 1, "fsdp": 1, "tensor": 1},
@@ -39,6 +40,9 @@ _DEFAULTS = {
         "first_answer_only": False,
         "documents": 10,
         "chunk_tokens": 512,
+        "objectives": 0,
+        "corpus": "",
+        "retrieval_url": "",
         "options": {},
     },
     "agent": {
@@ -51,6 +55,15 @@ _DEFAULTS = {
         "answer_prompt": "",
         "answer_after": "",
         "empty_memory": "Nothing yet.",
+        "task_prompt": "",
+        "observation_prompt": "",
+        "observation_tokens": 1000,
+        "calls": "auto",
+        "max_turns": 0,
+        "pruning": "learned",
+        "prune_every": 5,
+        "live_tokens": 20_000,
+        "limit_penalty": 0.1,
         "options": {},
     },
     "algorithm": {
@@ -58,6 +71,7 @@ _DEFAULTS = {
         "problems": 8,
         "group_size": 8,
         "mini_batches": 1,
+        "segments": 0,
         "turn_bonus": "belief_entropy",
         "alpha": 1.0,
         "tie_floor": 0.0,
@@ -96,7 +110,9 @@ _METHODS = ("agent", "full_context", "no_memory", "best_of_n")
 
 _CHOICES = {
     "agent.layout": ("shared", "paper"),
-    "algorithm.name": ("mmpo", "grpo", "memagent"),
+    "agent.calls": ("auto", "json", "brackets", "letters"),
+    "agent.pruning": ("learned", "none", "window", "scheduled"),
+    "algorithm.name": ("mmpo", "grpo", "memagent", "dcpo"),
     "model.dtype": ("float32", "bfloat16"),
     "task.source": ("hotpotqa", "generated"),
 }
@@ -115,7 +131,8 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "checkpoint_every keep_checkpoints model.tiny.layers model.tiny.width model.tiny.heads model.tiny.kv_heads "
         "task.chunk_tokens agent.memory_tokens agent.answer_tokens algorithm.problems algorithm.mini_batches "
         "algorithm.probe_tokens rollout.temperature rollout.max_rows rollout.act_seconds learner.clip_norm "
-        "learner.row_tokens learner.max_skipped warm_start.problems eval.problems",
+        "learner.row_tokens learner.max_skipped warm_start.problems eval.problems "
+        "agent.observation_tokens agent.prune_every",
     ),
 ]
 
@@ -159,6 +176,11 @@ def check(config: Config) -> None:
     tiny = config.model.tiny
     if tiny.width % (2 * tiny.heads) or tiny.heads % tiny.kv_heads:
         raise UserError("model.tiny.width must be a multiple of twice its heads, and its heads one of its kv_heads.")
+
+
+def length_unit(task: Config | Mapping[str, Any]) -> str:
+    """The key of `task` that `eval.lengths` varies."""
+    return "objectives" if task["objectives"] else "documents"
 
 
 def is_option(key: str) -> bool:

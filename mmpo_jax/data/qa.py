@@ -1,12 +1,11 @@
 """Reads questions with their documents: HotpotQA (original and Hub forms), MuSiQue, or a plain table."""
 
-import math
 import os
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmpo_jax.data.examples import Document, Example
+from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields
 from mmpo_jax.data.records import plain_key, read_records
 from mmpo_jax.errors import UserError
 
@@ -21,23 +20,19 @@ def read_qa(path: str | os.PathLike[str]) -> Sequence[Example]:
     for place, record in read_records(path):
         try:
             examples.append(_example(record, default_id=str(len(examples))))
-        except _Malformed as error:
+        except Malformed as error:
             raise UserError(f"{place}: {error}. Mend or remove it; docs/data.md shows the forms.") from None
     return examples
 
 
-class _Malformed(Exception):
-    pass
-
-
 def _example(record: Mapping[str, Any], default_id: str) -> Example:
     fields = _fields(record)
-    if not (question := _text(fields.get("question", ""), "the question").strip()):
-        raise _Malformed(f"it has no question (its keys are {', '.join(record)})")
+    if not (question := as_text(fields.get("question", ""), "the question").strip()):
+        raise Malformed(f"it has no question (its keys are {', '.join(record)})")
     listed = [fields[key] for key in _DOCUMENT_KEYS if key in fields]
     if len(listed) > 1:
-        raise _Malformed(f"it has more than one of {', '.join(_DOCUMENT_KEYS)}")
-    answers = [_text(answer, "an answer").strip() for key in _ANSWER_KEYS for answer in _many(fields.get(key, []))]
+        raise Malformed(f"it has more than one of {', '.join(_DOCUMENT_KEYS)}")
+    answers = [as_text(answer, "an answer").strip() for key in _ANSWER_KEYS for answer in as_list(fields.get(key, []))]
     paragraphs = [_paragraph(entry) for entry in _rows(listed[0] if listed else [])]
     supporting = [sentence for _, sentences, marked in paragraphs if marked for sentence in sentences]
     for title, index in map(_fact, _rows(fields.get("supporting_facts", []))):
@@ -46,7 +41,7 @@ def _example(record: Mapping[str, Any], default_id: str) -> Example:
             sentences[index] for name, sentences, _ in paragraphs if name == title and index < len(sentences)
         ]
     return Example(
-        id=_text(fields.get("id", fields.get("_id", default_id)), "the id"),
+        id=as_text(fields.get("id", fields.get("_id", default_id)), "the id"),
         question=question,
         answers=tuple(dict.fromkeys(filter(None, answers))),
         documents=tuple(Document(title, _join(sentences)) for title, sentences, _ in paragraphs),
@@ -56,25 +51,15 @@ def _example(record: Mapping[str, Any], default_id: str) -> Example:
 
 
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in record.items():
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            continue
-        if fields.setdefault(plain_key(key), value) != value and plain_key(key) in _USED_KEYS:
-            raise _Malformed(f"it gives {plain_key(key)} twice, with different values")
-    return fields
-
-
-def _many(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return named_fields(record, _USED_KEYS)
 
 
 def _rows(value: Any) -> list[Any]:
     """A list's entries. The Hub stores a list of objects as an object of lists."""
     if not (isinstance(value, dict) and all(isinstance(column, list) for column in value.values())):
-        return _many(value)
+        return as_list(value)
     if len({len(column) for column in value.values()}) > 1:
-        raise _Malformed(f"the lists {', '.join(value)} differ in length")
+        raise Malformed(f"the lists {', '.join(value)} differ in length")
     return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
 
 
@@ -88,25 +73,19 @@ def _paragraph(entry: Any) -> tuple[str, list[str], bool]:
         case ({"sentences": body} | {"paragraph_text": body} | {"text": body}) as fields:
             title, marked = fields.get("title", ""), str(fields.get("is_supporting")).lower() in ("true", "1")
         case _:
-            raise _Malformed(f"the document {entry!r:.60} is not text, [title, sentences] or {{title, text}}")
-    return _text(title, "a title").strip(), [_text(sentence, "a document's text") for sentence in _many(body)], marked
+            raise Malformed(f"the document {entry!r:.60} is not text, [title, sentences] or {{title, text}}")
+    return (
+        as_text(title, "a title").strip(),
+        [as_text(sentence, "a document's text") for sentence in as_list(body)],
+        marked,
+    )
 
 
 def _fact(entry: Any) -> tuple[str, int]:
     match _fields(entry) if isinstance(entry, dict) else entry:
-        case [title, index] | {"title": title, "sent_id": index} if _text(index, "a sentence number").isdecimal():
-            return _text(title, "a title").strip(), int(index)
-    raise _Malformed(f"the supporting fact {entry!r:.60} is not a title and a sentence number")
-
-
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if not isinstance(value, str | int | float):
-        raise _Malformed(f"{what} is {value!r:.40}, not text")
-    return unicodedata.normalize("NFC", str(value))
+        case [title, index] | {"title": title, "sent_id": index} if as_text(index, "a sentence number").isdecimal():
+            return as_text(title, "a title").strip(), int(index)
+    raise Malformed(f"the supporting fact {entry!r:.60} is not a title and a sentence number")
 
 
 def _join(sentences: Sequence[str]) -> str:

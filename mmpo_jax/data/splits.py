@@ -1,13 +1,18 @@
 """Decides which data a run trains and is scored on."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mmpo_jax.config import Config
 from mmpo_jax.data.examples import Example, fingerprint
 from mmpo_jax.data.generated import generate
 from mmpo_jax.data.qa import read_qa
 from mmpo_jax.errors import UserError
+
+# Prepared data is read from disk record by record, so the checks at the start look at this many.
+_CHECKED = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +21,13 @@ class Split:
     source: str
     fingerprint: str
     generated: bool = False
+
+    @functools.cached_property
+    def checked(self) -> Sequence[Example]:
+        return self.examples if isinstance(self.examples, list) else self.examples[:_CHECKED]
+
+    def describe(self) -> dict[str, Any]:
+        return {"source": self.source, "examples": len(self.examples), "fingerprint": self.fingerprint}
 
 
 def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
@@ -47,6 +59,28 @@ def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
     for name, split in missing.items():
         splits[name] = dataclasses.replace(_split(generate(split, 1000), "generated two-hop questions"), generated=True)
     return splits, notes
+
+
+def check_splits(splits: Mapping[str, Split], task: Config, *, documents: bool = True) -> list[str]:
+    """Refuses data that cannot be scored, or that lacks the `documents` needed. Gives notes on the rest."""
+    notes = []
+    for split in splits.values():
+        for number, example in enumerate(split.checked, 1):
+            if not example.answers and ":" not in task.reward:
+                raise UserError(
+                    f"{split.source}, record {number}: it has no answer to score against. "
+                    "Add one, remove the record, or set task.reward to a function of your own."
+                )
+        if documents and (bare := sum(not example.documents for example in split.checked)):
+            if bare == len(split.checked):
+                raise UserError(
+                    f"No record of {split.source} has documents. Put them under context, paragraphs or "
+                    f"documents (its other columns are: {', '.join(split.checked[0].extra) or 'none'})."
+                )
+            notes.append(f"{bare} question(s) in {split.source} have no documents of their own.")
+    if both := set.intersection(*({example.question for example in split.checked} for split in splits.values())):
+        notes.append(f"{len(both)} question(s) stand in both the training and the evaluation data.")
+    return notes
 
 
 def _split(examples: Sequence[Example], source: str) -> Split:

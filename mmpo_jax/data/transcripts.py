@@ -1,13 +1,28 @@
 """Reads chat transcripts for the warm start: records of the form {"messages": [{"role", "content"}, ...]}."""
 
+import json
 import os
 import unicodedata
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from mmpo_jax.data.records import plain_key, read_records
 from mmpo_jax.errors import UserError
 
-Transcript = list[tuple[str, str]]  # (role, content)
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+class Said(NamedTuple):
+    role: str
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+
+
+Transcript = list[Said]
 
 
 def read_transcripts(path: str | os.PathLike[str]) -> list[Transcript]:
@@ -16,20 +31,36 @@ def read_transcripts(path: str | os.PathLike[str]) -> list[Transcript]:
         messages = _field(record, "messages")
         if not isinstance(messages, list):
             raise UserError(f'{place}: it has no list of messages. Write {{"messages": [{{"role", "content"}}, ...]}}.')
-        transcript = []
-        for number, message in enumerate(messages, 1):
-            role, content = _field(message, "role"), _field(message, "content")
-            if not (isinstance(role, str) and isinstance(content, str)):
-                raise UserError(f"{place}: message {number} needs a role and a content, both text. Mend it.")
-            if plain_key(role) not in ("system", "user", "assistant", "tool"):
-                raise UserError(
-                    f"{place}: message {number} has the role {role!r}. Use system, user, assistant or tool."
-                )
-            transcript.append((plain_key(role), unicodedata.normalize("NFC", content)))
-        if all(role != "assistant" for role, _ in transcript[1:]):
+        transcript = [_said(message, f"{place}: message {number}") for number, message in enumerate(messages, 1)]
+        if all(said.role != "assistant" for said in transcript[1:]):
             raise UserError(f"{place}: it has no assistant message to learn after its prompt. Add one or remove it.")
         transcripts.append(transcript)
     return transcripts
+
+
+def _said(message: Any, place: str) -> Said:
+    role, content, listed = (_field(message, name) for name in ("role", "content", "tool_calls"))
+    calls = tuple(_tool_call(call, place) for call in (listed if isinstance(listed, list) else filter(None, [listed])))
+    content = "" if content is None and calls else content
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise UserError(f"{place} needs a role and a content, both text. Mend it.")
+    if plain_key(role) not in ("system", "user", "assistant", "tool"):
+        raise UserError(f"{place} has the role {role!r}. Use system, user, assistant or tool.")
+    return Said(plain_key(role), unicodedata.normalize("NFC", content), calls)
+
+
+def _tool_call(call: Any, place: str) -> ToolCall:
+    """OpenAI's form, whose arguments are JSON in a string, or that of transformers."""
+    function = _field(call, "function") or call
+    name, arguments = _field(function, "name"), _field(function, "arguments") or {}
+    try:
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        arguments = json.loads(unicodedata.normalize("NFC", text))
+    except (TypeError, ValueError, RecursionError):
+        arguments = None
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise UserError(f"{place} has a tool call without a name and an object of arguments. Mend it.")
+    return ToolCall(str(_field(call, "id")), name, {key: item for key, item in arguments.items() if item is not None})
 
 
 def _field(record: Any, name: str) -> Any:

@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
+from mmpo_jax.config.schema import length_unit
 from mmpo_jax.evaluation import methods, statistics
-from mmpo_jax.evaluation.heldout import heldout_problems
+from mmpo_jax.evaluation.heldout import finite, heldout_problems, means
 from mmpo_jax.evaluation.setup import Setup, prepare_heldout
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout import Episode
@@ -46,10 +47,9 @@ def evaluate(config: Config, out: str | os.PathLike[str] | None = None) -> list[
 def plan(config: Config) -> dict[tuple[str, int], Setup]:
     """What plays each method at each length. It refuses what cannot work, and reads no weight."""
     cells: dict[tuple[str, int], Setup] = {}
-    for length in sorted(set(config.eval.lengths or [config.task.documents])):
-        setup = prepare_heldout(
-            overridden(config, {"task.documents": length}), probed="best_of_n" in config.eval.methods
-        )
+    unit = length_unit(config.task)
+    for length in sorted(set(config.eval.lengths or [config.task[unit]])):
+        setup = prepare_heldout(overridden(config, {f"task.{unit}": length}), probed="best_of_n" in config.eval.methods)
         cells |= {(method, length): methods.adapt(setup, method) for method in config.eval.methods}
     return cells
 
@@ -83,7 +83,8 @@ def _rows(setup: Setup, names: Sequence[str], episodes: Sequence[Episode]) -> It
         row = as_row(episode)
         kept = {key: row[key] for key in ("id", "question", "answers", "answer", "failure", "scores", "stats")}
         labels = {"method": name, "tokens": tokens, "generated_data": setup.task.generated}
-        yield {**labels, **kept, "last_turn": row["turns"][-1] if row["turns"] else None}
+        audit = {"audit": episode.audit} if episode.audit else {}
+        yield {**labels, **kept, "last_turn": row["turns"][-1] if row["turns"] else None, **audit}
 
 
 def _scores(setup: Setup, rows: Sequence[Row]) -> Iterator[Row]:
@@ -94,11 +95,13 @@ def _scores(setup: Setup, rows: Sequence[Row]) -> Iterator[Row]:
             yield {
                 "model": config.model.name,
                 "method": method,
-                "length": config.task.documents,
+                "length": config.task[length_unit(config.task)],
+                "unit": length_unit(config.task),
                 "tokens": float(np.mean([row["tokens"] for row in own])),
                 "score": name,
                 "headline": name == config.task.headline,
                 **statistics.estimate([row["scores"][name] for row in own])._asdict(),
                 "failed": sum(row["failure"] is not None for row in own),
+                "stats": means([finite(row["stats"]) for row in own]),
                 "generated_data": setup.task.generated,
             }

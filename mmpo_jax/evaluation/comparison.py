@@ -9,7 +9,8 @@ import numpy as np
 
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import statistics
-from mmpo_jax.evaluation.tables import Table
+from mmpo_jax.evaluation.heldout import finite, means
+from mmpo_jax.evaluation.tables import Table, costs, length_name
 from mmpo_jax.runs import results, trajectories
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.runs.metrics import read_metrics
@@ -29,6 +30,7 @@ class SavedRun:
     record: Record
     metrics: list[Row]
     heldout: list[Row]  # the episodes of its last evaluation in training
+    heldout_name: str  # of their files
     scores: list[Row]  # what `evaluate` last found for its last checkpoint
     outcomes: Mapping[str, Outcomes]  # by where they were measured
 
@@ -42,8 +44,8 @@ Arms = Mapping[str, Sequence[SavedRun]]
 
 def load_run(folder: pathlib.Path) -> SavedRun:
     record, metrics = read_record(folder), read_metrics(folder)
-    last = [Position.of(row).label for row in metrics if "eval/accuracy" in row][-1:]
-    heldout = [row for label in last for row in trajectories.read(folder, f"eval_{label}")]
+    last = "".join([f"eval_{Position.of(row).label}" for row in metrics if "eval/accuracy" in row][-1:])
+    heldout = trajectories.read(folder, last)
     outcomes, scores = {_AT_THE_END: _outcomes(heldout, record["headline"])}, []
     if found := results.latest(folder, record):
         scores = read_lines(found[0] / "scores.jsonl")
@@ -51,8 +53,9 @@ def load_run(folder: pathlib.Path) -> SavedRun:
             if score["method"] == "agent" and score["score"] == record["headline"]:
                 rows = read_lines(found[0] / f"agent_{score['length']}.jsonl")[: score["n"]]
                 source = found[1]["inputs"]["task.eval_data"]["source"]
-                outcomes[f"{score['length']} documents of {source}"] = _outcomes(rows, record["headline"])
-    return SavedRun(folder, record, metrics, heldout, scores, {place: rows for place, rows in outcomes.items() if rows})
+                outcomes[f"{length_name(score)} of {source}"] = _outcomes(rows, record["headline"])
+    measured = {place: rows for place, rows in outcomes.items() if rows}
+    return SavedRun(folder, record, metrics, heldout, last, scores, measured)
 
 
 def group_seeds(runs: Sequence[SavedRun]) -> Arms:
@@ -75,7 +78,8 @@ def group_seeds(runs: Sequence[SavedRun]) -> Arms:
 
 
 def tables(arms: Arms) -> list[Table]:
-    return [summary(arms), paired_tests(arms)] if len(arms) > 1 else [summary(arms)]
+    stats = {name: means([finite(row["stats"]) for run in runs for row in run.heldout]) for name, runs in arms.items()}
+    return [summary(arms), *([paired_tests(arms)] if len(arms) > 1 else []), *costs(stats)]
 
 
 def summary(arms: Arms) -> Table:

@@ -9,6 +9,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mmpo_jax.config import Config
+from mmpo_jax.config.schema import length_unit
 from mmpo_jax.evaluation import statistics
 from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.evaluation.memories import KINDS, known_memories
@@ -70,7 +71,7 @@ def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosi
             f"{config.task.headline}, with a mean of {score:.3f} over {config.eval.samples} rollouts a question."
         )
         diagnosis = Diagnosis(measures, verdict(measures), caption)
-        name = f"probe_{config.task.documents}_n{len(problems)}"
+        name = f"probe_{config.task[length_unit(config.task)]}_n{len(problems)}"
         write_text(folder / f"{name}.md", diagnosis.markdown())
         plain = {anchor: {key: value._asdict() for key, value in row.items()} for anchor, row in measures.items()}
         write_json(folder / f"{name}.json", {**vars(diagnosis), "measures": plain})

@@ -8,6 +8,16 @@ from mmpo_jax.rollout import Episode, Problem
 from mmpo_jax.tasks import Task
 
 SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds"})
+COSTS = (
+    "peak_tokens",
+    "prompt_tokens",
+    "total_tokens",
+    "dependency",
+    "tool_calls",
+    "edits",
+    "bad_calls",
+    "broke_limit",
+)
 
 
 def heldout_problems(task: Task, count: int, start: int = 0) -> list[Problem]:
@@ -24,6 +34,10 @@ def means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Each name's mean over the rows that have it."""
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+
+
+def finite(row: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: value for name, value in row.items() if value is not None and np.isfinite(value)}
 
 
 def summarise(episodes: Sequence[Episode], headline: str) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """One HTML file for one run or several. It has no script, and loads nothing."""
 
 import difflib
+import itertools
 import os
 import pathlib
 import re
@@ -9,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from mmpo_jax.config.schema import flatten
+from mmpo_jax.config.schema import flatten, length_unit
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import comparison, tables
 from mmpo_jax.evaluation.comparison import Arms, Row, SavedRun
@@ -23,6 +24,7 @@ _CURVES = {
     "reward": "Training reward",
     "belief_entropy": "Belief entropy, nats",
     "varied_share": "Share of groups whose outcomes differ",
+    "train/broke_limit": "Share of episodes that broke a limit",
     "entropy": "Token entropy of the replies, nats",
 }
 _RECENT_STEPS, _SHOWN_EPISODES, _SUCCESS = 20, 16, 0.5
@@ -49,7 +51,8 @@ def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] |
         tables=comparison.tables(arms),
         curves=list(filter(None, _curves(arms))),
         by_length=list(filter(None, [_by_length(arms)])),
-        length_tables=[tables.by_length(run.scores) for run in saved if run.scores and len(saved) == 1],
+        length_tables=tables.of_scores(saved[0].scores) if len(saved) == 1 and saved[0].scores else [],
+        live_context=list(filter(None, [_live_context(arms)])),
         by_turn=list(filter(None, (_by_turn(name, own, recent) for name, own in arms.items()))),
         viewers=[_viewer(name, own[0], recent[own[0].folder]) for name, own in arms.items()],
         recent_steps=_RECENT_STEPS,
@@ -89,7 +92,21 @@ def _by_length(arms: Arms) -> Chart | None:
             if score["failed"] < score["n"] and (len(arms) == 1 or score["method"] == "agent"):
                 line = lines.setdefault(score["method"] if len(arms) == 1 else name, [])
                 line.append((score["length"], score["mean"]))
-    return chart("Held-out score by length", "documents", lines, log_x=True)
+    unit = length_unit(next(iter(arms.values()))[0].record["config"]["task"])
+    return chart("Held-out score by length", unit, lines, log_x=all(x for line in lines.values() for x, _ in line))
+
+
+def _live_context(arms: Arms) -> Chart | None:
+    lines = {
+        name: [
+            (call, entry["tokens"])
+            for run in runs
+            for row in trajectories.read_audit(run.folder, run.heldout_name)
+            for call, entry in enumerate(row["audit"], 1)
+        ]
+        for name, runs in arms.items()
+    }
+    return chart("Live context of held-out episodes, tokens", "call", lines)
 
 
 def _recent_steps(run: SavedRun) -> dict[int, list[Row]]:
@@ -111,10 +128,15 @@ def _by_turn(name: str, runs: Sequence[SavedRun], recent: dict[pathlib.Path, dic
 
 
 def _viewer(name: str, run: SavedRun, steps: dict[int, list[Row]]) -> dict[str, Any]:
-    sets = {f"Training step {step}": steps[step] for step in list(steps)[-1:]} | {"Held out": run.heldout}
+    def audited(rows: Sequence[Row], name: str) -> list[Row]:
+        logs = itertools.chain(trajectories.read_audit(run.folder, name), itertools.repeat({"audit": []}))
+        return [{**row, "audit": log["audit"]} for row, log in zip(rows[:_SHOWN_EPISODES], logs, strict=False)]
+
+    sets = {f"Training step {step}": audited(steps[step], Position(step).label) for step in list(steps)[-1:]}
+    sets["Held out"] = audited(run.heldout, run.heldout_name)
     return {
         "name": f"{name}: {run.folder.resolve().name}",
-        "sets": {label: rows[:_SHOWN_EPISODES] for label, rows in sets.items() if rows},
+        "sets": {label: rows for label, rows in sets.items() if rows},
         "inputs": run.record["inputs"],
         "settings": list(flatten(run.record["config"])),
     }

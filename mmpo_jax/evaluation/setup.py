@@ -16,14 +16,17 @@ from mmpo_jax.rollout.runner import Backend, run_episodes
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.rollout.scripted import rehearse
 from mmpo_jax.runs.policy import Policy, open_policy
-from mmpo_jax.tasks import Task
+from mmpo_jax.tasks import Mission, Task
 from mmpo_jax.tasks.hotpot import Hotpot
 from mmpo_jax.tasks.lab import Lab
+from mmpo_jax.tasks.lookup import Lookup
+from mmpo_jax.tasks.multi_qa import MultiQa
 from mmpo_jax.tasks.ruler import Ruler
+from mmpo_jax.tasks.webshop import WebShop
 
 Groups = list[list[Episode]]
 
-_TASKS = {"hotpot": Hotpot, "lab": Lab, "ruler": Ruler}
+_TASKS = {"hotpot": Hotpot, "lab": Lab, "ruler": Ruler, "multi_qa": MultiQa, "lookup": Lookup, "webshop": WebShop}
 _REHEARSED_PROBLEMS = 8
 HELD_OUT = 0  # in a seed; training's streams count from 1
 
@@ -47,7 +50,8 @@ class Setup(Policy):
     def play(self, backend: Backend, problems: Sequence[Problem], sampling: Sampling, **options: Any) -> Groups:
         """Scored episodes. `options` are those of `run_episodes`."""
         seconds = self.config.rollout.act_seconds
-        groups = run_episodes(self.agent, problems, backend, sampling, act_seconds=seconds, **options)
+        audit = self.config.audit and any(isinstance(problem, Mission) for problem in problems)
+        groups = run_episodes(self.agent, problems, backend, sampling, act_seconds=seconds, audit=audit, **options)
         for group in groups:
             for episode in group:
                 heldout.score(self.task, episode)
@@ -71,6 +75,8 @@ def prepare(config: Config) -> Setup:
     task = make_task(config, policy.codec)
     if not isinstance(task, Task):
         raise UserError(f"task.name={config.task.name!r} gave a {type(task).__name__}. Give an mmpo_jax.tasks.Task.")
+    if config.task.name not in ("multi_qa", "lookup") and config.task.name in _TASKS and config.task.objectives:
+        raise UserError(f"The task {config.task.name!r} has no objectives. Set task.objectives=0, or use multi_qa.")
     if not (task.size("train") and task.size("eval")):
         raise UserError(f"The task {config.task.name!r} has an empty split. Give it train and eval problems.")
     names, headline = list(task.score(Episode(heldout.heldout_problems(task, 1)[0]))), config.task.headline
@@ -83,7 +89,7 @@ def prepare(config: Config) -> Setup:
 
 def prepare_heldout(config: Config, *, probed: bool) -> Setup:
     """For commands that train nothing. With a held-out file named, no training data is fetched or read."""
-    if config.task.name == "hotpot" and config.task.eval_data:
+    if config.task.name in ("hotpot", "multi_qa") and config.task.eval_data:
         config = overridden(config, {"task.train_data": config.task.eval_data})
     setup = prepare(config)
     setup.rehearse("eval", probed=probed)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mmpo_jax.evaluation.heldout import COSTS
 from mmpo_jax.evaluation.statistics import Estimate
 
 Score = Mapping[str, Any]  # a row of scores.jsonl
@@ -28,12 +29,37 @@ def by_length(scores: Sequence[Score]) -> Table:
     cells: dict[str, dict[int, Score]] = {}
     for score in shown:
         cells.setdefault(f"{score['model']}: " * several + score["method"], {})[score["length"]] = score
-    tokens = {score["length"]: score["tokens"] for score in sorted(shown, key=lambda score: score["length"])}
-    header = [f"{length} documents" + (f", {size:,.0f} tokens" if size else "") for length, size in tokens.items()]
-    rows = [[name, *(_cell(row.get(length)) for length in tokens), _retained(row)] for name, row in cells.items()]
+    columns = {score["length"]: score for score in sorted(shown, key=lambda score: score["length"])}
+    header = [length_name(s) + (f", {s['tokens']:,.0f} tokens" if s["tokens"] else "") for s in columns.values()]
+    rows = [[name, *(_cell(row.get(length)) for length in columns), _retained(row)] for name, row in cells.items()]
     names = " or ".join(dict.fromkeys(score["score"] for score in shown))
     label = ", on GENERATED DATA" * any(score["generated_data"] for score in shown)
     return Table(f"Held-out {names} [95% interval]{label}", ["Method", *header, "Retained"], rows)
+
+
+def of_scores(scores: Sequence[Score]) -> list[Table]:
+    several = len({score["model"] for score in scores}) > 1
+    spent = {
+        f"{score['model']}: " * several + f"{score['method']}, {length_name(score)}": score.get("stats", {})
+        for score in scores
+    }
+    return [by_length(scores), *costs(spent)]
+
+
+def costs(stats: Mapping[str, Mapping[str, float]]) -> list[Table]:
+    """A table for agents that call tools, and none for others."""
+    shown = {name: own for name, own in stats.items() if "tool_calls" in own}
+    names = [cost for cost in COSTS if any(cost in own for own in shown.values())]
+    rows = [[name, *(cost_text(own[cost]) if cost in own else "" for cost in names)] for name, own in shown.items()]
+    return [Table("Held-out means of an episode", ["", *names], rows)] if rows else []
+
+
+def cost_text(value: float) -> str:
+    return f"{value:,.{2 * (value < 50)}f}"
+
+
+def length_name(score: Score) -> str:
+    return f"{score['length']} {score.get('unit', 'documents')}" if score["length"] else "the data as given"
 
 
 def _cell(score: Score | None) -> str:

@@ -1,5 +1,6 @@
 """The agent protocol, and what runs agents."""
 
+from mmpo_jax.rollout.accounting import contexts
 from mmpo_jax.rollout.calls import Act, Agent, Call, Memory, Outcome, Problem, Steps
 from mmpo_jax.rollout.episodes import CallRecord, Episode, Turn
 from mmpo_jax.rollout.prompts import Message, Reply, Template, assistant, system, user
@@ -21,6 +22,7 @@ __all__ = [
     "Template",
     "Turn",
     "assistant",
+    "contexts",
     "system",
     "user",
 ]

@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.kernels.forest import shared_length
+from mmpo_jax.rollout.episodes import CallRecord
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Request:
     group: Hashable = None  # requests of one group store their common prefix once; None shares nothing
     stop: Sequence[str] = ()
     choices: Sequence[str] = ()
+    extends: CallRecord | None = None  # the call before, if this one only appends to its messages
 
 
 class Block(NamedTuple):

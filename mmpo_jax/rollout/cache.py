@@ -9,7 +9,7 @@ from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import ROWS, on
 from mmpo_jax.rollout.blocks import PoolShape
 
-_MASKED = -1e30
+MASKED = -1e30
 
 
 class LayerCache(NamedTuple):
@@ -51,6 +51,17 @@ def store(
     )
 
 
+def fetch(
+    cache: LayerCache, place: Annotated[Array, "N T"], row: Annotated[Array, "N T"], slot: Annotated[Array, "N T"]
+) -> tuple[Annotated[Array, "N T K D"], Annotated[Array, "N T K D"]]:
+    """The reverse of `store`. Row -1 is the block's prefix."""
+    own = (row >= 0)[..., None, None]
+    return (
+        jnp.where(own, cache.own_keys[place, :, row, :, slot], cache.shared_keys[place, :, :, slot]),
+        jnp.where(own, cache.own_values[place, :, row, slot], cache.shared_values[place, :, slot]),
+    )
+
+
 def attend(
     cache: LayerCache,
     shared_length: Annotated[Array, "B"],
@@ -75,8 +86,8 @@ def attend(
     queries = q.reshape(blocks, rows, kv_heads, -1, width).swapaxes(1, 2)
     shared_scores = product("bkrgd,bkdp->bkrgp", queries, cache.shared_keys)
     own_scores = product("bkrgd,bkrds->bkrgs", queries, cache.own_keys)
-    shared_scores = jnp.where(jnp.arange(shared) < shared_length[:, None, None, None, None], shared_scores, _MASKED)
-    own_scores = jnp.where(jnp.arange(own) <= slot[:, None, :, None, None], own_scores, _MASKED)
+    shared_scores = jnp.where(jnp.arange(shared) < shared_length[:, None, None, None, None], shared_scores, MASKED)
+    own_scores = jnp.where(jnp.arange(own) <= slot[:, None, :, None, None], own_scores, MASKED)
     peak = jnp.maximum(shared_scores.max(-1, keepdims=True), own_scores.max(-1, keepdims=True))
     shared_weights, own_weights = (jnp.exp((scores - peak) * width**-0.5) for scores in (shared_scores, own_scores))
     out = product("bkrgp,bkpd->bkrgd", shared_weights, cache.shared_values)

@@ -24,6 +24,7 @@ class Call:
     max_tokens: int = 256  # the stop token counts
     stop: Sequence[str] = ()  # the reply ends with the token that completes one of these
     choices: Sequence[str] = ()  # if given, the reply is one of these, and RL does not train it
+    tools: Sequence[Mapping[str, Any]] = ()  # JSON schemas, for a chat template that lists tools
 
     def __post_init__(self) -> None:
         if not self.messages or self.max_tokens < 1:
@@ -56,6 +57,7 @@ class Outcome:
 
     answer: str
     stats: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    penalty: float = 0.0  # taken off the reward in training
 
 
 Steps: TypeAlias = Generator[Call | Act | Memory, Any, str | Outcome]

@@ -4,8 +4,8 @@ import functools
 import json
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 import jinja2
 import numpy as np
@@ -14,7 +14,7 @@ import tokenizers
 from mmpo_jax.errors import UserError
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.models.tokenizer import ChatTokenizer
-from mmpo_jax.rollout.prompts import Message, Part, Reply, Template, flatten, user
+from mmpo_jax.rollout.prompts import Content, Message, Part, Reply, Template, flatten, user
 
 # Some templates print today's date, which would make a resumed run differ from an unbroken one.
 _TEMPLATE_OPTIONS = {"date_string": "26 Jul 2024", "enable_thinking": False}
@@ -55,9 +55,9 @@ class Codec:
         # A group's rollouts send the same long text, around replies of their own.
         self._encode = functools.lru_cache(maxsize=256)(self._encode_spelt)
 
-    def encode(self, messages: Sequence[Message]) -> Annotated[HostArray, "P"]:
+    def encode(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> Annotated[HostArray, "P"]:
         """The ids of the messages in the model's chat template, up to the start of its reply."""
-        parts = list(self._in_template(messages))
+        parts = list(self._in_template(messages, tools))
         ids = self._encode("".join(map(self._spell, parts)))
         replies = [part.ids for part in parts if isinstance(part, Reply)]
         pieces, start = [], 0
@@ -66,9 +66,10 @@ class Codec:
             start = mark + 1
         return np.concatenate([*pieces, self._true_id[ids[start:]]])
 
-    def encode_reply(self, text: str) -> Annotated[HostArray, "L"]:
-        """The ids with which the model would write `text` and stop."""
-        return np.append(self._encode(text), np.int32(self.end_of_turn))
+    def encode_reply(self, text: Content) -> Annotated[HostArray, "L"]:
+        """The ids with which the model would write `text`, of strings and templates, and stop."""
+        ids = self._true_id[self._encode("".join(map(self._spell, flatten(text))))]
+        return np.append(ids, np.int32(self.end_of_turn))
 
     def decode(self, ids: Sequence[int] | Annotated[HostArray, "L"]) -> str:
         return self.tokenizer.backend_tokenizer.decode([int(token) for token in ids], skip_special_tokens=False)
@@ -101,6 +102,33 @@ class Codec:
         closing = self._true_id[self._encode(self._spell(Template(self._frame(("user", "assistant", "user"))[2])))]
         return next((token for token in closing.tolist() if token in self.stop_ids), min(self.stop_ids))
 
+    @functools.cached_property
+    def tool_call_example(self) -> str | None:
+        """How the chat template writes a call of the tool `T` with the arguments {"A": "V"}, if it knows tools."""
+        function = {"name": "T", "description": self._secret, "parameters": {"type": "object", "properties": {}}}
+        called = {
+            "content": "",
+            "tool_calls": [{"type": "function", "function": {"name": "T", "arguments": {"A": "V"}}}],
+        }
+        try:
+            plain, calling = (
+                self._apply(
+                    [
+                        {"role": "user", "content": "?"},
+                        {"role": "assistant", **reply},
+                        {"role": "tool", "content": "!"},
+                    ],
+                    [{"type": "function", "function": function}],
+                )
+                for reply in ({"content": self._reply_mark}, called)
+            )
+        except (jinja2.TemplateError, TypeError):
+            return None
+        before, _, after = plain.partition(self._reply_mark)
+        if self._secret in before and calling.startswith(before) and calling.endswith(after):
+            return calling.removeprefix(before).removesuffix(after) or None
+        return None
+
     def _encode_spelt(self, text: str) -> Annotated[HostArray, "L"]:
         return np.asarray(self._backend.encode(_encodable(text)).ids, np.int32)
 
@@ -109,36 +137,39 @@ class Codec:
             return self._control.sub(lambda match: self._spellings[match[0]], part.text)
         return self._reply_mark if isinstance(part, Reply) else part
 
-    def _in_template(self, messages: Sequence[Message]) -> Iterator[Part]:
-        frame = self._frame(tuple(message.role for message in messages))
+    def _in_template(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
+        frame = self._frame(tuple(message.role for message in messages), tools)
         yield Template(frame[0])
         for message, after in zip(messages, frame[1:], strict=True):
             parts = list(flatten(message.content))
             yield from _trimmed(parts) if self._template_trims else parts
             yield Template(after)
 
-    def _frame(self, roles: tuple[str, ...]) -> list[str]:
+    def _frame(self, roles: tuple[str, ...], tools: Sequence[Mapping[str, Any]] = ()) -> list[str]:
         """The template's own text around each message. It never sees the real content, so it cannot rewrite a reply."""
-        if roles not in self._frames:
-            frame = self._render([Message(role, self._secret) for role in roles]).split(self._secret)
+        if (key := (*roles, repr(tools))) not in self._frames:
+            frame = self._render([Message(role, self._secret) for role in roles], tools).split(self._secret)
             if len(frame) != len(roles) + 1:
                 raise UserError(f"The model's chat template drops or repeats one of the roles {roles}. Use others.")
-            self._frames[roles] = frame
-        return self._frames[roles]
+            self._frames[key] = frame
+        return self._frames[key]
 
     @functools.cached_property
     def _template_trims(self) -> bool:
         return f"\t{self._secret}\t" not in self._render([user(f"\t{self._secret}\t")])
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
         chat = [{"role": m.role, "content": "".join(map(str, flatten(m.content)))} for m in messages]
         try:
-            return self.tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, **_TEMPLATE_OPTIONS
-            )
+            return self._apply(chat, tools)
         except jinja2.TemplateError as error:
             roles = [message.role for message in messages]
             raise UserError(f"The model's chat template refuses the roles {roles}: {error}. Use others.") from error
+
+    def _apply(self, chat: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **_TEMPLATE_OPTIONS
+        )
 
 
 def _encodable(text: str) -> str:

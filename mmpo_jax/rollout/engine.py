@@ -20,6 +20,7 @@ from mmpo_jax.rollout.decode import Cursors, decode, rollout_copy
 from mmpo_jax.rollout.episodes import CallRecord
 from mmpo_jax.rollout.prefill import prefill
 from mmpo_jax.rollout.rescoring import micro_batches, score_rows
+from mmpo_jax.rollout.reuse import Pool, Seat
 from mmpo_jax.rollout.sampling import Sampling
 
 # Stop strings need the tokenizer, so the loop returns to the host this often while a request has any.
@@ -44,6 +45,7 @@ class Engine:
         self.max_rows, self.row_tokens = max_rows, row_tokens
         self.context = context or model.architecture.max_positions
         self._weights = rollout_copy(model, variables)
+        self._pool: Pool | None = None
 
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
         records: dict[int, CallRecord] = {}
@@ -54,6 +56,9 @@ class Engine:
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
         blocks, shape = plan(requests, self.max_rows, row_shards(self.model.mesh))
+        # The last pool is freed before the next is made, unless a call goes on from it.
+        earlier = self._pool if self._pool and any(r.extends in self._pool.seats for r in requests) else None
+        self._pool, last_seated = None, dict[int, Block]()
         waiting, seated = collections.deque(blocks), dict[int, Block]()
         caches, cursors = empty_cache(self.model, shape), _idle_cursors(shape)
         max_steps = _STOP_STRING_STEPS if any(request.stop for request in requests) else shape.own
@@ -61,10 +66,14 @@ class Engine:
         while waiting or seated:
             free = [place for place in range(shape.blocks) if place not in seated]
             if admitted := {place: waiting.popleft() for place in free[: len(waiting)]}:
-                caches = prefill(self.model, self.variables, caches, shape, requests, admitted, self.row_tokens)
+                caches = prefill(
+                    self.model, self.variables, caches, shape, requests, admitted, self.row_tokens, earlier
+                )
                 for place, block in admitted.items():
                     _seat(cursors, place, block, requests)
                 seated |= admitted
+                last_seated |= admitted
+                earlier = earlier if waiting else None
             # A prefill costs a pass over the weights, so waiting blocks come in when an eighth of the pool is free.
             min_blocks = shape.blocks - shape.blocks // 8 if waiting else 1
             caches, advanced = decode(
@@ -87,6 +96,12 @@ class Engine:
                         cursors.running[place, row] = False
                 if not cursors.running[place].any():
                     del seated[place]
+        seats: dict[CallRecord | None, Seat] = {
+            records[index]: Seat(place, row, block.shared, _cached(requests[index], records[index]))
+            for place, block in last_seated.items()
+            for row, index in enumerate(block.members)
+        }
+        self._pool = Pool(caches, seats)
         return [records[index] for index in range(len(requests))]
 
     def _finished(self, request: Request, cursors: Cursors, seat: tuple[int, int]) -> CallRecord | None:
@@ -130,6 +145,12 @@ class Engine:
             records.append(CallRecord(request.prompt, ids, *scores[first + chosen], reply, trained=False))
             first += len(totals)
         return records
+
+
+def _cached(request: Request, record: CallRecord) -> Annotated[HostArray, "C"]:
+    """A reply's last token is never read, and a row that has used its budget idles on the slot before that."""
+    read = min(len(record.ids), request.max_tokens - 1)
+    return np.concatenate([request.prompt, record.ids])[: len(request.prompt) - 1 + read]
 
 
 def _idle_cursors(shape: PoolShape) -> Cursors:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.rollout.calls import Problem
@@ -38,6 +38,8 @@ class Episode:
     turns: list[Turn] = dataclasses.field(default_factory=list)
     answer: str = ""
     stats: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    penalty: float = 0.0
+    audit: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # how each call's context came about
     failure: str | None = None  # why it ended without an answer
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     reward: float | None = None  # None leaves it out of its group's statistics and of the update

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from mmpo_jax.errors import UserError
+from mmpo_jax.rollout.accounting import Usage, changes
 from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.calls import Act, Agent, Call, Memory, Outcome, Problem, Steps
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.episodes import CallRecord, Episode, Turn
+from mmpo_jax.rollout.prompts import Message
 from mmpo_jax.rollout.sampling import Sampling
 
 
@@ -32,6 +34,7 @@ def run_episodes(
     seed: tuple[int, ...] = (),
     first_group: int = 0,
     keep_calls: bool = True,
+    audit: bool = False,
     take_turn: Callable[[Turn], None] | None = None,
     act_seconds: float = 60.0,
     before_round: Callable[[], None] = lambda: None,
@@ -39,7 +42,7 @@ def run_episodes(
     """A group of `group_size` episodes for each problem. A reply depends on `seed`, the episode and the call alone.
 
     Groups are numbered from `first_group`, so problems played in batches get the replies of one batch.
-    With `take_turn`, each turn goes to it and not into its episode.
+    With `take_turn`, each turn goes to it and not into its episode. With `audit`, each episode gets an audit log.
     """
     groups = [
         [_Running(agent(problem), Episode(problem), group, rollout, take_turn) for rollout in range(group_size)]
@@ -54,20 +57,27 @@ def run_episodes(
         asking = []
         for running in episodes:
             if isinstance(call := running.waiting_for, Call):
-                call_seed = (*seed, running.group, running.rollout, running.calls)
-                prompt = backend.codec.encode(call.messages)
-                request = Request(prompt, call.max_tokens, call_seed, running.group, call.stop, call.choices)
+                call_seed = (*seed, running.group, running.rollout, running.usage.calls)
+                prompt = backend.codec.encode(call.messages, call.tools)
+                extends = running.record if tuple(call.messages[: len(running.seen)]) == running.seen else None
+                request = Request(prompt, call.max_tokens, call_seed, running.group, call.stop, call.choices, extends)
                 try:
                     check_fit(request, backend.codec, backend.context)
-                    asking.append((running, request))
+                    asking.append((running, request, tuple(call.messages)))
                 except UserError as error:
                     running.advance(error=error)
-        records = backend.respond([request for _, request in asking], sampling)
-        for (running, _), record in zip(asking, records, strict=True):
-            running.calls += 1
+        records = backend.respond([request for _, request, _ in asking], sampling)
+        for (running, _, messages), record in zip(asking, records, strict=True):
+            if audit:
+                entry = {"tokens": len(record.prompt), **changes(running.seen, messages), "reply": record.reply.text}
+                running.episode.audit.append(entry)
+            running.seen, running.record = messages, record
+            running.usage.add(len(record.prompt), len(record.ids))
             if keep_calls:
                 running.episode.calls.append(dataclasses.replace(record, turn=len(running.episode.turns)))
             running.advance(record.reply)
+    for running in episodes:
+        running.episode.stats = {**running.episode.stats, **running.usage.stats()}
     return [[running.episode for running in group] for group in groups]
 
 
@@ -88,7 +98,9 @@ class _Running:
     group: int
     rollout: int
     take_turn: Callable[[Turn], None] | None
-    calls: int = 0
+    usage: Usage = dataclasses.field(default_factory=Usage)
+    seen: tuple[Message, ...] = ()  # by its last call
+    record: CallRecord | None = None  # of that call
     waiting_for: Call | Act | None = None
 
     def advance(self, value: Any = None, error: Exception | None = None) -> None:
@@ -104,6 +116,7 @@ class _Running:
             if not isinstance(outcome, Outcome):
                 raise UserError(f"The agent returned {outcome!r:.80}. Return a string or an Outcome.") from None
             self.episode.answer, self.episode.stats = outcome.answer, outcome.stats
+            self.episode.penalty = outcome.penalty
             return
         except Exception as raised:
             if raised is not error:

@@ -11,7 +11,7 @@ from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.calls import Agent, Call, Memory, Problem
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.episodes import CallRecord
-from mmpo_jax.rollout.prompts import Reply
+from mmpo_jax.rollout.prompts import Content, Reply
 from mmpo_jax.rollout.runner import check_fit
 from mmpo_jax.rollout.sampling import Sampling
 
@@ -22,14 +22,14 @@ _REHEARSED_STEPS = 32
 class Demonstration:
     """What an agent's optional `demonstrate(problem)` method returns for the warm start."""
 
-    replies: Sequence[str]  # one for each call
+    replies: Sequence[Content]  # one for each call
     probe_replies: Sequence[str] = ()  # one for each memory, or none
 
 
 class Script:
     """A backend that gives the next of `replies`."""
 
-    def __init__(self, replies: Iterable[str], codec: Codec, context: int) -> None:
+    def __init__(self, replies: Iterable[Content], codec: Codec, context: int) -> None:
         self.codec, self.context, self._replies = codec, context, iter(replies)
 
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
@@ -41,7 +41,7 @@ class Script:
         return records
 
 
-def scripted_call(request: Request, text: str, codec: Codec) -> CallRecord:
+def scripted_call(request: Request, text: Content, codec: Codec) -> CallRecord:
     """The call in which the model wrote `text`, cut to the token budget as a sampled reply would be."""
     ids = codec.encode_reply(text)[: None if request.choices else request.max_tokens]
     return CallRecord(request.prompt, ids, np.zeros(len(ids), np.float32), 0.0, codec.reply(ids))
@@ -63,8 +63,9 @@ def rehearse(agent: Agent, problem: Problem, probe: Probe | None, codec: Codec, 
             return
         call = step if isinstance(step, Call) else probe and probe.call(problem, step.content)
         if call:
+            prompt = codec.encode(call.messages, call.tools)
             try:
-                check_fit(Request(codec.encode(call.messages), call.max_tokens, choices=call.choices), codec, context)
+                check_fit(Request(prompt, call.max_tokens, choices=call.choices), codec, context)
             except UserError as error:
                 raise UserError(f"Problem {problem.id!r}: {error}") from None
         reply = _longest_reply(step, filler, codec) if isinstance(step, Call) else None

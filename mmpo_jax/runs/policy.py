@@ -1,8 +1,9 @@
 """A config's model and agent, ready to be checked before any weight is read."""
 
 import dataclasses
+import inspect
 
-from mmpo_jax.agents import Overwrite
+from mmpo_jax.agents import Consolidate, Overwrite, Prune
 from mmpo_jax.config import Config, check, resolve
 from mmpo_jax.errors import UserError
 from mmpo_jax.models import Decoder, make_mesh
@@ -14,7 +15,7 @@ from mmpo_jax.rollout.engine import Engine
 from mmpo_jax.runs.runtime import configure_process
 from mmpo_jax.runs.sources import Source, open_source
 
-_AGENTS = {"overwrite": Overwrite}
+_AGENTS = {"overwrite": Overwrite, "prune": Prune, "consolidate": Consolidate}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +39,20 @@ class Policy:
 
 def open_policy(config: Config) -> Policy:
     check(config)
-    agent = resolve("agent.name", config.agent.name, _AGENTS, "config")(config)
+    make_agent = resolve("agent.name", config.agent.name, _AGENTS, "config", optional="codec")
+    source = open_source(config)
+    codec = Codec(source.chat)
+    agent = (
+        make_agent(config, codec=codec) if "codec" in inspect.signature(make_agent).parameters else make_agent(config)
+    )
     if not callable(agent):
         raise UserError(
             f"agent.name={config.agent.name!r} gave a {type(agent).__name__}, not an agent. Name a function that takes "
             "the config and returns the function that plays a problem."
         )
-    source = open_source(config)
     model = Decoder(source.architecture, make_mesh(**config.mesh), config.model.dtype, config.model.remat)
     check_divisible(model.architecture, model.mesh)
     limit = model.architecture.max_positions
     if config.model.context > limit:
         raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")
-    return Policy(config, source, model, Codec(source.chat), config.model.context or limit, agent)
+    return Policy(config, source, model, codec, config.model.context or limit, agent)

@@ -21,7 +21,8 @@ Record = dict[str, Any]
 _FREE = (
     *("name", "steps", "checkpoint_every", "keep_checkpoints", "saved_groups", "profile_step", "compile_cache"),
     *("mesh.data", "mesh.fsdp", "mesh.tensor", "model.remat", "rollout.max_rows", "rollout.act_seconds"),
-    *("learner.row_tokens", "learner.max_skipped", "eval.every"),
+    *("learner.row_tokens", "learner.max_skipped", "eval.every", "audit"),
+    *("task.corpus", "task.retrieval_url"),  # what is searched counts in the data's fingerprint
     *("eval.lengths", "eval.methods", "eval.samples", "eval.yarn_factor"),
 )
 

@@ -18,6 +18,21 @@ def read(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:
     return read_lines(folder / "trajectories" / f"{name}.jsonl")
 
 
+def write_audit(folder: pathlib.Path, name: str, groups: Sequence[Sequence[Episode]]) -> None:
+    """A line for every episode, in the order of the trajectories."""
+    rows = [
+        {"group": number, "id": episode.problem.id, "audit": episode.audit}
+        for number, group in enumerate(groups)
+        for episode in group
+    ]
+    if any(row["audit"] for row in rows):
+        write_lines(folder / "audit" / f"{name}.jsonl", rows)
+
+
+def read_audit(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:
+    return read_lines(folder / "audit" / f"{name}.jsonl")
+
+
 def as_row(episode: Episode) -> dict[str, Any]:
     turns = zip(episode.turns, itertools.chain(episode.advantages, itertools.repeat(None)), strict=False)
     return {

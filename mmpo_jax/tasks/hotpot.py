@@ -8,15 +8,12 @@ import numpy as np
 
 from mmpo_jax.config import Config
 from mmpo_jax.data import Document, Example
-from mmpo_jax.data.splits import load_splits
+from mmpo_jax.data.splits import check_splits, load_splits
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Episode
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.scoring import qa_scores
 from mmpo_jax.tasks.interface import Evidence, Reading, Task
-
-# Prepared data is read from disk record by record, so the checks at the start look at this many.
-_CHECKED = 2000
 
 
 class Hotpot(Task):
@@ -24,30 +21,8 @@ class Hotpot(Task):
         self._codec, self._documents, self._chunk_tokens = codec, config.task.documents, config.task.chunk_tokens
         self._answers = slice(1 if config.task.first_answer_only else None)
         self._splits, notes = load_splits(config.task)
-        self._checked = {
-            name: split.examples if isinstance(split.examples, list) else split.examples[:_CHECKED]
-            for name, split in self._splits.items()
-        }
+        self.notes = notes + check_splits(self._splits, config.task)
         self.generated = any(split.generated for split in self._splits.values())
-        for name, examples in self._checked.items():
-            for number, example in enumerate(examples, 1):
-                if not example.answers and ":" not in config.task.reward:
-                    raise UserError(
-                        f"{self._splits[name].source}, record {number}: it has no answer to score against. "
-                        "Add one, remove the record, or set task.reward to a function of your own."
-                    )
-            if not any(example.documents for example in examples):
-                raise UserError(
-                    f"No record of {self._splits[name].source} has documents. Put them under context, paragraphs or "
-                    f"documents (its other columns are: {', '.join(examples[0].extra) or 'none'})."
-                )
-            if bare := sum(not example.documents for example in examples):
-                notes.append(f"{bare} question(s) in {self._splits[name].source} have no documents of their own.")
-        if both := set.intersection(
-            *({example.question for example in examples} for examples in self._checked.values())
-        ):
-            notes.append(f"{len(both)} question(s) stand in both the training and the evaluation data.")
-        self.notes = notes
 
     def size(self, split: str) -> int:
         return len(self._splits[split].examples)
@@ -70,13 +45,12 @@ class Hotpot(Task):
         return qa_scores(episode.answer, episode.problem.answers)
 
     def describe(self, split: str) -> Mapping[str, Any]:
-        data = self._splits[split]
-        return {"source": data.source, "examples": len(data.examples), "fingerprint": data.fingerprint}
+        return self._splits[split].describe()
 
     def longest(self, split: str) -> Sequence[int]:
         """By the question, by the question with about a chunk of its documents, and by all of its text."""
-        questions = np.array([len(example.question) for example in self._checked[split]])
-        texts = np.array([sum(len(item.text) for item in example.documents) for example in self._checked[split]])
+        questions = np.array([len(example.question) for example in self._splits[split].checked])
+        texts = np.array([sum(len(item.text) for item in example.documents) for example in self._splits[split].checked])
         return [int((questions + np.minimum(texts, most)).argmax()) for most in (0, 4 * self._chunk_tokens, np.inf)]
 
 

@@ -1,6 +1,7 @@
 """From finished episodes to rewards, and from rewards to each turn's advantage."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ class Credit:
     scale: bool = True
     tie_floor: float = 0.0
     shuffle_bonus: bool = False
+    segments: int = 0  # the most that a group trains, or 0 for all
 
     @classmethod
     def from_config(cls, config: Config, score_names: Sequence[str]) -> "Credit":
@@ -48,6 +50,7 @@ class Credit:
             scale=algorithm.name != "memagent",
             tie_floor=algorithm.tie_floor,
             shuffle_bonus=algorithm.shuffle_bonus,
+            segments=algorithm.segments,
         )
 
     def assign(self, groups: Sequence[Sequence[Episode]], seed: tuple[int, ...] = ()) -> list[list[Sample]]:
@@ -80,12 +83,13 @@ class Credit:
             of_turn = np.asarray(by_group).reshape(mask.shape)
         for row, episode in enumerate(episodes):
             episode.advantages = [*of_turn[row, : turns[row]].tolist(), float(of_answer[row])]
-        return [[sample for episode in group for sample in _samples(episode)] for group in groups]
+        rng = np.random.default_rng([*seed, 1])
+        return [_drawn([_segments(episode) for episode in group], self.segments, rng) for group in groups]
 
     def _reward(self, episode: Episode) -> float | None:
         value = self.reward(episode)
         try:
-            return None if value is None or not math.isfinite(value) else float(value)
+            return None if value is None or not math.isfinite(value) else float(value) - episode.penalty
         except TypeError:
             raise UserError(f"task.reward returned {value!r:.60}. Return a number, or None for no reward.") from None
 
@@ -103,6 +107,17 @@ def _checked_bonus(bonus: Any, episode: Episode) -> np.ndarray:
     )
 
 
-def _samples(episode: Episode) -> list[Sample]:
+def _segments(episode: Episode) -> list[list[Sample]]:
+    """The calls of each turn. An edit belongs to the segment that it closes."""
     trained = [call for call in episode.calls if call.trained and episode.reward is not None]
-    return [Sample(call, episode.advantages[call.turn]) for call in trained]
+    turns = itertools.groupby(trained, lambda call: call.turn)
+    return [[Sample(call, episode.advantages[call.turn]) for call in calls] for _, calls in turns]
+
+
+def _drawn(trajectories: Sequence[Sequence[list[Sample]]], budget: int, rng: np.random.Generator) -> list[Sample]:
+    """With a budget, a random segment of each trajectory in turn, until it is spent."""
+    if not budget:
+        return [sample for segments in trajectories for segment in segments for sample in segment]
+    shuffled = [[segments[i] for i in rng.permutation(len(segments))] for segments in trajectories]
+    rounds = itertools.zip_longest(*(shuffled[i] for i in rng.permutation(len(shuffled))))
+    return [sample for segment in list(filter(None, itertools.chain(*rounds)))[:budget] for sample in segment]

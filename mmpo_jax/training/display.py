@@ -7,13 +7,19 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from mmpo_jax.evaluation.heldout import COSTS
+from mmpo_jax.evaluation.tables import cost_text
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.terminal import say
 
 _NO_SIGNAL = (
     "Every group's outcomes were equal at step {step}, so the outcome taught nothing. If this lasts, raise "
     "warm_start.steps, algorithm.group_size or rollout.temperature, use a graded reward (task.reward=f1), or change "
-    "the task's difficulty (task.documents)."
+    "the task's difficulty (task.documents or task.objectives)."
+)
+_ALL_BROKE = (
+    "Every episode broke a limit at step {step}. See train/no_action, train/over_turns and train/over_tokens in "
+    "metrics.jsonl, and raise warm_start.steps, agent.max_turns or agent.live_tokens."
 )
 
 
@@ -27,10 +33,15 @@ class Display:
             range(done + 1, total + 1), name + self._label, total, initial=done, unit="step", disable=done >= total
         )
 
+    def rounds(self) -> tqdm:
+        return tqdm(desc="evaluating", unit="round", leave=False)
+
     def advise(self, step: int, row: Mapping[str, Any], failures: Sequence[str]) -> None:
         """Says each thing once."""
         if row["varied_share"] == 0:
             self._once("signal", _NO_SIGNAL.format(step=step))
+        if row.get("train/broke_limit") == 1:
+            self._once("limit", _ALL_BROKE.format(step=step))
         if failures:
             self._once(
                 "failure", f"{len(failures)} episode(s) failed at step {step} and were not trained: {failures[0]}"
@@ -45,6 +56,8 @@ class Display:
         score = f"{row['eval/accuracy']:.3f}"
         failed = f", {row['eval/failed']} failed" if row["eval/failed"] else ""
         say(f"held-out {self._headline} {when}: {score}{error}, n={row['eval/n']}{failed}{self._label}")
+        if "eval/tool_calls" in row:
+            say("  " + ", ".join(f"{cost} {cost_text(row[key])}" for cost in COSTS if (key := f"eval/{cost}") in row))
 
     def closing(
         self, evaluations: Sequence[Mapping[str, Any]], examples: Sequence[Mapping[str, Any]], folder: pathlib.Path

@@ -48,7 +48,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
         warm_steps = 0
         notes.append(
             "The warm start is skipped: the agent has no demonstrations for this data (the overwrite agent needs "
-            "supporting sentences). Set warm_start.transcripts to warm-start from your own."
+            "supporting sentences, the others a teacher). Set warm_start.transcripts to warm-start from your own."
         )
     record = experiment.record()
     folder = default_folder(record) if workdir is None else pathlib.Path(workdir).expanduser()
@@ -108,6 +108,7 @@ class _Run:
             position = Position(step, self.warm_steps)
             if config.saved_groups:
                 trajectories.write(self.folder, position.label, groups[: config.saved_groups], self.labels)
+            trajectories.write_audit(self.folder, position.label, groups)
             self._advance(position, row, row["skipped_updates"], last=step == config.steps)
 
     def save(self) -> None:
@@ -147,7 +148,9 @@ class _Run:
         (step, warm_step), every = self.position, self.config.eval.every
         due = step >= self.config.steps or (every and step % every == 0) if step else warm_step in (0, self.warm_steps)
         if due and self.position not in self.metrics.evaluations:
-            row, groups = self.trainer.evaluate()
+            with self.display.rounds() as bar:
+                row, groups = self.trainer.evaluate(bar.update)
             trajectories.write(self.folder, f"eval_{self.position.label}", groups, self.labels)
+            trajectories.write_audit(self.folder, f"eval_{self.position.label}", groups)
             self.metrics.add(self.position, row)
             self.display.evaluation(self.metrics.rows[-1])

@@ -61,7 +61,9 @@ class Trainer:
         started, options = time.perf_counter(), self.experiment.config.warm_start
         # Linear decay: the last steps settle the weights that RL starts from.
         learning_rate = options.learning_rate * min(1, 2 * (options.steps + 1 - step) / options.steps)
-        self.state, stats = self.learner.step(self.state, [[Teacher(self.experiment).samples(step)]], learning_rate)
+        samples, failed = Teacher(self.experiment).lesson(step)
+        self.state, stats = self.learner.step(self.state, [[samples]], learning_rate)
+        stats["failed_demonstrations"] = failed
         del stats["logprob_gap"]  # nothing was sampled
         return {
             f"warm_start/{name}": value for name, value in {**stats, "seconds": time.perf_counter() - started}.items()
@@ -93,9 +95,13 @@ class Trainer:
         experiment.task.observe([episode for group in groups for episode in group])
         return {**stats, **_statistics(groups), "seconds": time.perf_counter() - started, **seconds}, groups
 
-    def evaluate(self) -> tuple[dict[str, float], Groups]:
+    def evaluate(self, progress: Callable[[], object] = lambda: None) -> tuple[dict[str, float], Groups]:
+        def before_round() -> None:
+            self._before_round()
+            progress()
+
         config, started = self.experiment.config, time.perf_counter()
-        groups = self.experiment.play_heldout(self.engine(), self.experiment.heldout, before_round=self._before_round)
+        groups = self.experiment.play_heldout(self.engine(), self.experiment.heldout, before_round=before_round)
         summary = heldout.summarise([episode for (episode,) in groups], config.task.headline)
         return {**summary, "eval/seconds": time.perf_counter() - started}, groups
 

@@ -1,24 +1,27 @@
 """The supervised warm start's calls, from the user's transcripts or the agent's demonstrations."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
+from mmpo_jax.agents.acting import LIMITS, Actor
+from mmpo_jax.agents.replay import replay
 from mmpo_jax.data.transcripts import Transcript
 from mmpo_jax.errors import UserError
-from mmpo_jax.rollout import CallRecord, Demonstration, Message, Problem
+from mmpo_jax.rollout import CallRecord, Demonstration, Episode, Message, Problem
 from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.runner import run_episodes
 from mmpo_jax.rollout.sampling import GREEDY
 from mmpo_jax.rollout.scripted import Script, scripted_call
+from mmpo_jax.tasks import Mission
 from mmpo_jax.training import batches
 from mmpo_jax.training.experiment import Experiment
 from mmpo_jax.training.learner import Sample
 
 _WARM_START = 1  # in a seed, so that the warm start and RL meet the problems in different orders
 _SEARCHED = 256  # how many problems are tried for a demonstration
+_FAILURES = 32  # with no success among so many, the teacher is at fault
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,25 +29,34 @@ class Teacher:
     experiment: Experiment
 
     def can_teach(self) -> bool:
-        """Whether there is anything to learn from. Refuses transcripts that do not fit the context."""
+        """Whether there is anything to learn from. Refuses transcripts that cannot be learnt."""
         for number, transcript in enumerate(self.experiment.transcripts, 1):
-            longest = max(len(call.prompt) + len(call.ids) for call in self._transcribed(transcript))
-            if longest > self.experiment.context:
-                raise UserError(
-                    f"{self.experiment.config.warm_start.transcripts}, record {number}: its {longest} tokens do not "
-                    f"fit the model's context of {self.experiment.context}. Shorten or remove it."
-                )
+            try:
+                self._transcribed(transcript)
+            except UserError as error:
+                path = self.experiment.config.warm_start.transcripts
+                raise UserError(f"{path}, record {number}: {error}. Mend or remove it.") from None
         return bool(self.experiment.transcripts) or any(self._demonstrations(1))
 
-    def samples(self, step: int) -> list[Sample]:
+    def lesson(self, step: int) -> tuple[list[Sample], int]:
+        """A step's calls, and how many demonstrations failed and gave way to others."""
         config, transcripts = self.experiment.config, self.experiment.transcripts
         if transcripts:
             chosen = batches.indices(len(transcripts), config.warm_start.problems, (config.seed, _WARM_START), step)
-            return [Sample(call) for index in chosen for call in self._transcribed(transcripts[index])]
-        shown = list(itertools.islice(self._demonstrations(step), config.warm_start.problems))
+            return [Sample(call) for index in chosen for call in self._transcribed(transcripts[index])], 0
+        shown, failures = list[list[CallRecord]](), list[str]()
+        for problem, demonstration in self._demonstrations(step):
+            episode = self._played(problem, demonstration)
+            if fault := _fault(episode):
+                failures.append(f"That of problem {problem.id!r} failed: {fault}")
+            else:
+                shown.append([*episode.calls, *self._probe_calls(episode, demonstration)])
+            if len(shown) == config.warm_start.problems or (not shown and len(failures) == _FAILURES):
+                break
         if not shown:
-            raise UserError("Too few training problems have supporting sentences. Set warm_start.steps=0.")
-        return [Sample(call) for problem, demonstration in shown for call in self._demonstrated(problem, demonstration)]
+            cause = "".join(failures[:1]) or "Too few training problems have one"
+            raise UserError(f"No demonstration succeeds. {cause.rstrip('.')}. Mend that, or set warm_start.steps=0.")
+        return [Sample(call) for calls in shown for call in calls], len(failures)
 
     def _demonstrations(self, step: int) -> Iterator[tuple[Problem, Demonstration]]:
         """Those of this step's problems, and then of later steps', to stand in for problems that have none."""
@@ -55,26 +67,43 @@ class Teacher:
                 if demonstrate and (demonstration := demonstrate(problem)):
                     yield problem, demonstration
 
-    def _demonstrated(self, problem: Problem, demonstration: Demonstration) -> Iterator[CallRecord]:
-        codec, probe = self.experiment.codec, self.experiment.probe
-        script = Script(demonstration.replies, codec, self.experiment.context)
-        [[episode]] = run_episodes(self.experiment.agent, [problem], script, GREEDY)
-        if episode.failure is not None:
-            raise UserError(f"The demonstration of problem {problem.id!r} failed: {episode.failure}")
-        yield from episode.calls
-        # Every algorithm learns the probe's replies, so that algorithms are compared from the same warm start.
-        for turn, text in zip(episode.turns, demonstration.probe_replies, strict=False):
-            yield scripted_call(
-                Request(codec.encode(probe.call(problem, turn.content).messages), probe.max_tokens), text, codec
-            )
+    def _played(self, problem: Problem, demonstration: Demonstration) -> Episode:
+        experiment = self.experiment
+        script = Script(demonstration.replies, experiment.codec, experiment.context)
+        seconds = experiment.config.rollout.act_seconds
+        return run_episodes(experiment.agent, [problem], script, GREEDY, act_seconds=seconds)[0][0]
 
-    def _transcribed(self, transcript: Transcript) -> Iterator[CallRecord]:
+    def _probe_calls(self, episode: Episode, demonstration: Demonstration) -> Iterator[CallRecord]:
+        """Every algorithm learns the probe's replies, so that algorithms are compared from the same warm start."""
+        codec, probe = self.experiment.codec, self.experiment.probe
+        for turn, text in zip(episode.turns, demonstration.probe_replies, strict=False):
+            prompt = codec.encode(probe.call(episode.problem, turn.content).messages)
+            yield scripted_call(Request(prompt, probe.max_tokens), text, codec)
+
+    def _transcribed(self, transcript: Transcript) -> list[CallRecord]:
         """A call for each assistant message. Each later prompt holds that reply's ids, as in a rollout."""
-        codec, history = self.experiment.codec, list[Message]()
-        for role, text in transcript:
+        agent, codec, example = self.experiment.agent, self.experiment.codec, self.experiment.heldout[0]
+        if isinstance(agent, Actor) and isinstance(example, Mission):
+            episode = self._played(*replay(agent, transcript, example))
+            if fault := _fault(episode):
+                raise UserError(fault.rstrip("."))
+            if episode.stats["bad_calls"]:
+                raise UserError("it prunes no id, or one that is not in its context")
+            return episode.calls
+        history, calls = list[Message](), []
+        for role, text, tool_calls in transcript:
+            if tool_calls:
+                raise UserError("it has tool calls, which only the prune and consolidate agents learn")
             if role == "assistant" and history:
-                call = scripted_call(Request(codec.encode(history), np.iinfo(np.int32).max), text, codec)
-                history.append(Message(role, call.reply))
-                yield call
+                calls.append(scripted_call(Request(codec.encode(history), np.iinfo(np.int32).max), text, codec))
+                history.append(Message(role, calls[-1].reply))
             else:
                 history.append(Message(role, text))
+        if (longest := max(len(call.prompt) + len(call.ids) for call in calls)) > self.experiment.context:
+            raise UserError(f"its {longest} tokens do not fit the model's context of {self.experiment.context}")
+        return calls
+
+
+def _fault(episode: Episode) -> str:
+    broken = (f"it breaks the limit of {key}" for stat, key in LIMITS.items() if episode.stats.get(stat))
+    return episode.failure or next(broken, "")

@@ -124,7 +124,7 @@ def test_without_supporting_sentences_the_warm_start_uses_transcripts_or_says_it
         json.dumps({"messages": [{"role": role, "content": text} for role, text in zip(roles, "abcd", strict=True)]})
     )
     experiment = build(smoke(task__train_data=data, warm_start__transcripts=chats, warm_start__problems=1))
-    assert [experiment.codec.decode(call.ids) for call, _ in Teacher(experiment).samples(1)] == [
+    assert [experiment.codec.decode(call.ids) for call, _ in Teacher(experiment).lesson(1)[0]] == [
         "b<|im_end|>",
         "d<|im_end|>",
     ]

@@ -1,0 +1,43 @@
+"""MEM1's agent: each turn rewrites an internal state and acts, and sees only its last turn."""
+
+from mmpo_jax.agents.acting import Actor, Visit
+from mmpo_jax.agents.syntax import BadCall
+from mmpo_jax.config import Config
+from mmpo_jax.rollout import Act, Demonstration, Memory, Message, Steps, assistant
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.tasks import Mission
+
+_TASK = (
+    "{tools}Each turn you see only your last reply and its result. "
+    "So first write notes with all that you still need, then call one tool.\n\n{question}"
+)
+_OBSERVATION = "{observation}\n\nTurns left: {turns}"
+
+
+class Consolidate(Actor):
+    def __init__(self, config: Config, codec: Codec) -> None:
+        super().__init__(config, codec, _TASK, _OBSERVATION)
+
+    def __call__(self, mission: Mission) -> Steps:
+        tools, visit, last_turn = self.tools(mission), Visit(mission), list[Message]()
+        opening = yield from self.begin(mission, visit)
+        for left in reversed(range(self.options.max_turns or mission.turns)):
+            reply = yield self.call([*opening, *last_turn], tools)
+            try:
+                parsed = self.syntax.read(reply.text, tools)
+            except BadCall:
+                visit.counts["bad_calls"] += 1
+                parsed = None
+            if parsed is None:
+                return visit.outcome(limit="no_action")
+            yield Memory(parsed.before)
+            observation = yield Act(visit.step, (parsed.action,))
+            if observation.done:
+                return visit.outcome(observation.text)
+            last_turn = [assistant(reply), self.observed(observation.text, visit, turns=left)]
+        return visit.outcome(limit="over_turns")
+
+    def demonstrate(self, mission: Mission) -> Demonstration | None:
+        moves = mission.teacher()
+        replies = [self.syntax.write(self.fitted(notes, self.syntax.spell(action)), action) for notes, action in moves]
+        return Demonstration(replies, [notes for notes, _ in moves]) if moves else None

@@ -1,0 +1,69 @@
+"""Turns a user's transcript into a mission and its demonstration, so that the agent itself cuts the contexts."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from mmpo_jax.agents.acting import Actor
+from mmpo_jax.agents.prune import PRUNE
+from mmpo_jax.agents.syntax import BadCall, Brackets, Json, Parsed, checked
+from mmpo_jax.data.transcripts import Said, Transcript
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Demonstration
+from mmpo_jax.rollout.prompts import Content, as_text
+from mmpo_jax.tasks import ANSWER, Action, Environment, Mission, Observation, Tool
+
+
+class _Recorded(Environment):
+    def __init__(self, observations: Sequence[Observation]) -> None:
+        self._observations = iter(observations)
+
+    def step(self, action: Action) -> Observation:
+        return next(self._observations)
+
+
+def replay(agent: Actor, transcript: Transcript, example: Mission) -> tuple[Mission, Demonstration]:
+    """`example` gives the tools. Calls are respelt in the agent's syntax, and call ids become its record ids."""
+    tools, said = agent.tools(example), [message for message in transcript if message.role != "system"]
+    turns = [place for place, message in enumerate(said) if message.role == "assistant"]
+    if turns[0] != 1 or any(later - place != 2 for place, later in itertools.pairwise(turns)):
+        raise UserError("it must be the task, and then assistant messages with one result after each")
+    replies, observations, ids = list[Content](), list[Observation](), dict[str, str]()
+    for turn, place in enumerate(turns, 1):
+        last = place == turns[-1]
+        try:
+            before, action = _call(said[place], agent, tools, last)
+        except BadCall as error:
+            raise UserError(f"in assistant message {turn}, {error}") from None
+        if action.tool == PRUNE.name:
+            named = [ids.get(id, id) for id in action.arguments["delete_ids"]]
+            action = Action(PRUNE.name, {**action.arguments, "delete_ids": named})
+        else:
+            observations.append(Observation("" if last else said[place + 1].text, done=last))
+        ids.update((call.id, str(turn)) for call in said[place].calls)
+        replies.append(agent.syntax.write(before, action))
+        if len(agent.codec.encode_reply(replies[-1])) > agent.options.memory_tokens:
+            raise UserError(f"assistant message {turn} ({as_text(replies[-1])!r:.40}) exceeds agent.memory_tokens")
+    if action.tool == PRUNE.name:
+        raise UserError("it ends with a prune, and not with the action that finishes the task")
+    environment = functools.partial(_Recorded, observations)
+    mission = dataclasses.replace(example, question=said[0].text, environment=environment, turns=len(turns))
+    return mission, Demonstration(replies)
+
+
+def _call(message: Said, agent: Actor, tools: Sequence[Tool], last: bool) -> Parsed:
+    if len(message.calls) > 1:
+        raise BadCall("there are several tool calls, and the agent makes one a turn")
+    if message.calls:
+        return Parsed(message.text.strip(), checked(message.calls[0].name, message.calls[0].arguments, tools))
+    if parsed := Json().read(message.text, tools):
+        return parsed
+    answers = last and ANSWER in tools
+    with contextlib.suppress(*[BadCall] * answers):  # a plain answer may hold brackets
+        if parsed := Brackets().read(message.text, tools) or agent.syntax.read(message.text, tools):
+            return parsed
+    if not answers:
+        raise BadCall("there is no tool call")
+    return Parsed("", Action(ANSWER.name, {"text": message.text.strip()}))

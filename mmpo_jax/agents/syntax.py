@@ -1,0 +1,161 @@
+"""The ways in which a reply spells a tool call."""
+
+import abc
+import dataclasses
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Template
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.prompts import Content, as_text
+from mmpo_jax.tasks import Action, Tool
+
+_EXAMPLE = re.compile(r'\{\s*"name":\s*"T",\s*"(\w+)":\s*\{\s*"A":\s*"V"\s*\}\s*\}')
+
+
+class BadCall(Exception):
+    """A call that cannot be made. The message is for the model."""
+
+
+class Parsed(NamedTuple):
+    before: str  # the reply up to the call
+    action: Action
+
+
+class Syntax(abc.ABC):
+    native = False  # whether the chat template lists the tools, and has a role for their results
+
+    @abc.abstractmethod
+    def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
+        """The reply's first call, or None if it attempts none. Raises `BadCall`."""
+
+    @abc.abstractmethod
+    def spell(self, action: Action) -> Content: ...
+
+    def write(self, before: str, action: Action) -> Content:
+        return (before, "\n", self.spell(action)) if before else self.spell(action)
+
+    def manual(self, tools: Sequence[Tool]) -> str:
+        """A line for each tool, with the form of its call."""
+        lines = []
+        for tool in tools:
+            example = {name: [name, "..."] if kind is list else name for name, kind in tool.parameters.items()}
+            lines.append(f"{as_text(self.spell(Action(tool.name, example)))}: {tool.description}")
+        return "\n".join(lines)
+
+
+@dataclasses.dataclass(frozen=True)
+class Json(Syntax):
+    opening: str = "<tool_call>\n"
+    key: str = "arguments"
+    closing: str = "\n</tool_call>"
+    native: bool = False
+
+    def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
+        mark = self.opening.strip()
+        if not (found := (mark and re.search(re.escape(mark), text)) or re.search(r'(?=\{\s*"name")', text)):
+            return None
+        try:
+            call, _ = json.JSONDecoder(strict=False).raw_decode(text[found.end() :].lstrip())
+        except (ValueError, RecursionError):
+            raise BadCall("the call is not valid JSON") from None
+        if not isinstance(call, dict) or not isinstance(arguments := call.get(self.key, {}), dict):
+            raise BadCall(f'a call is an object with "name" and "{self.key}"')
+        return Parsed(text[: found.start()].strip(), checked(call.get("name"), arguments, tools))
+
+    def spell(self, action: Action) -> Content:
+        call = json.dumps({"name": action.tool, self.key: dict(action.arguments)}, ensure_ascii=False)
+        return Template(self.opening), call, Template(self.closing)
+
+
+class Brackets(Syntax):
+    """`name[first|second]`, with commas in a list."""
+
+    def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
+        # A call on a line of its own wins over one that the notes only mention.
+        known = "|".join(tool.name for tool in tools)
+        patterns = rf"(?m)^[ \t]*({known})\[", rf"\b({known})\[", r"(\w+)\["
+        if not (found := next(filter(None, (re.search(pattern, text) for pattern in patterns)), None)):
+            return None
+        depth = 1
+        for bracket in re.compile(r"[\[\]]").finditer(text, found.end()):
+            if not (depth := depth + (1 if bracket[0] == "[" else -1)):
+                action = _positional(_named(found[1], tools), text[found.end() : bracket.start()])
+                return Parsed(text[: found.start()].strip(), action)
+        raise BadCall("the call lacks its closing bracket")
+
+    def spell(self, action: Action) -> Content:
+        joined = _joined(action)
+        balanced = joined.count("[") == joined.count("]")
+        return f"{action.tool}[{joined if balanced else joined.replace('[', '(').replace(']', ')')}]"
+
+
+class Letters(Syntax):
+    """For models that write a byte a token: the last line is a tool's first letter, then its arguments."""
+
+    def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
+        by_letter = {tool.name[0]: tool for tool in tools}
+        if len(by_letter) < len(tools):
+            raise UserError("agent.calls=letters needs tools whose names start differently. Choose another syntax.")
+        before, _, line = text.rpartition("\n")
+        return Parsed(before, _positional(by_letter[line[0]], line[1:])) if line[:1] in by_letter else None
+
+    def spell(self, action: Action) -> Content:
+        return action.tool[0] + _joined(action).replace("\n", " ")
+
+
+def choose_syntax(name: str, codec: Codec) -> Syntax:
+    """`auto` is the chat template's own format if it writes calls as JSON, and otherwise brackets."""
+    if name == "auto" and (found := _EXAMPLE.search(example := codec.tool_call_example or "")):
+        return Json(example[: found.start()], found[1], example[found.end() :], native=True)
+    return {"json": Json(), "letters": Letters()}.get(name, Brackets())
+
+
+def checked(name: Any, arguments: Mapping[str, Any], tools: Sequence[Tool]) -> Action:
+    """The action, if the arguments are those of the tool. A number may stand for its text."""
+    tool = _named(name, tools)
+    if arguments.keys() != tool.parameters.keys():
+        raise _wrong_arguments(tool)
+
+    def text(value: Any) -> str:
+        if type(value) not in (str, int, float):
+            raise _wrong_arguments(tool)
+        return str(value)
+
+    if any(kind is list and not isinstance(arguments[key], list) for key, kind in tool.parameters.items()):
+        raise _wrong_arguments(tool)
+    values = {
+        key: list(map(text, arguments[key])) if kind is list else text(arguments[key])
+        for key, kind in tool.parameters.items()
+    }
+    return Action(tool.name, values)
+
+
+def _named(name: Any, tools: Sequence[Tool]) -> Tool:
+    if not (tool := next((tool for tool in tools if tool.name == name), None)):
+        raise BadCall(f"there is no such tool. Use {', '.join(tool.name for tool in tools)}")
+    return tool
+
+
+def _wrong_arguments(tool: Tool) -> BadCall:
+    wanted = [f"{name} ({'a list' if kind is list else 'text'})" for name, kind in tool.parameters.items()]
+    return BadCall(f"{tool.name} takes {', '.join(wanted) or 'no arguments'}")
+
+
+def _positional(tool: Tool, text: str) -> Action:
+    """Only the first argument may hold a `|`."""
+    pieces = text.rsplit("|", len(tool.parameters) - 1) if tool.parameters else text.split()
+    if len(pieces) != len(tool.parameters):
+        raise _wrong_arguments(tool)
+    values = {
+        name: list(filter(None, map(str.strip, piece.split(",")))) if kind is list else piece.strip()
+        for (name, kind), piece in zip(tool.parameters.items(), pieces, strict=True)
+    }
+    return Action(tool.name, values)
+
+
+def _joined(action: Action) -> str:
+    return "|".join(value if isinstance(value, str) else ",".join(value) for value in action.arguments.values())

@@ -1,0 +1,51 @@
+"""Missions of several questions, which a search tool answers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError
+from mmpo_jax.scoring import qa_scores
+from mmpo_jax.tasks.environment import ANSWER, Action, Environment, Mission, Observation, Tool
+
+SEARCH = Tool("search", "Finds passages.", {"query": str})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Objectives(Mission):
+    tools: Sequence[Tool] = (SEARCH, ANSWER)
+    golds: tuple[tuple[str, ...], ...]  # each question's answers
+
+    def scores(self, answer: str) -> Mapping[str, float]:
+        """EM and F1, summed over the questions and as a mean. All are 0 unless there is one answer for each."""
+        said = answer.strip().removesuffix(";").split(";") if len(self.golds) > 1 else [answer]
+        each = list(map(qa_scores, said, self.golds)) if len(said) == len(self.golds) else []
+        em, f1 = (sum(scores[name] for scores in each) for name in ("em", "f1"))
+        count = len(self.golds)
+        return {"em": em, "f1": f1, "mean_em": em / count, "mean_f1": f1 / count, "success": em == count}
+
+
+class Search(Environment):
+    def __init__(self, find: Callable[[str], str]) -> None:
+        self._find = find
+
+    def step(self, action: Action) -> Observation:
+        if action.tool == ANSWER.name:
+            return Observation(action.arguments["text"], done=True)
+        if not (query := action.arguments["query"].strip()):
+            return Observation("The query is empty.", invalid=True)
+        return Observation(self._find(query))
+
+
+def search(query: str) -> Action:
+    return Action(SEARCH.name, {"query": query})
+
+
+def answer(text: str) -> Action:
+    return Action(ANSWER.name, {"text": text})
+
+
+def count_objectives(config: Config, most: int) -> int:
+    if not 1 <= config.task.objectives <= most:
+        raise UserError(f"task.objectives is {config.task.objectives}. With this task and data, make it 1 to {most}.")
+    return config.task.objectives

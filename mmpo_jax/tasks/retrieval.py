@@ -1,0 +1,91 @@
+"""Retrievers: BM25 in this process, or the user's server."""
+
+import urllib.parse
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import urllib3
+
+from mmpo_jax.data import Document
+from mmpo_jax.data.corpus import titled
+from mmpo_jax.errors import UserError
+
+Retriever: TypeAlias = Callable[[str, int], Sequence[Document]]  # a query and how many to give at most
+
+_CONNECTIONS = 32
+
+
+class Bm25:
+    """Lucene's BM25, without English stop words and without stemming."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        import bm25s
+
+        self._index = bm25s.BM25()
+        if not any(tokens := self._words(texts)):
+            raise UserError(
+                "The texts to search hold no word of two or more characters. Check task.corpus or the data."
+            )
+        self._index.index(tokens, show_progress=False)
+
+    def search(self, query: str, count: int) -> list[int]:
+        """The best texts that share a word with the query. Ties go to the earlier one."""
+        if not (known := self._index.get_tokens_ids(self._words([query])[0])):
+            return []
+        scores = self._index.get_scores_from_ids(known)
+        found = np.flatnonzero(scores > 0)
+        return found[np.argsort(-scores[found], kind="stable")[:count]].tolist()
+
+    @staticmethod
+    def _words(texts: Sequence[str]) -> list[list[str]]:
+        import bm25s
+
+        return bm25s.tokenize(list(texts), stopwords="en", return_ids=False, show_progress=False)
+
+
+def local(documents: Sequence[Document]) -> Retriever:
+    index = Bm25([f"{document.title}\n{document.text}" for document in documents])
+    return lambda query, count: [documents[number] for number in index.search(query, count)]
+
+
+class Server:
+    """Speaks Search-R1's protocol: `POST {queries, topk, return_scores}`. It follows no redirect."""
+
+    def __init__(self, url: str, seconds: float, retries: int) -> None:
+        try:
+            parts = urllib.parse.urlsplit(url)
+            usable = (
+                parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc
+            )
+        except ValueError:
+            usable = False
+        if not usable:
+            raise UserError(
+                "task.retrieval_url must look like http://HOST:PORT/retrieve, with no password: run.json stores it."
+            )
+        self._url = url if parts.path.strip("/") else parts._replace(path="/retrieve").geturl()
+        retry = urllib3.Retry(
+            retries,
+            allowed_methods=None,
+            status_forcelist=(429, 500, 502, 503, 504),
+            backoff_factor=0.25,
+            respect_retry_after_header=False,  # a wait of the server's choosing could outlast the act
+        )
+        # Thousands of episodes may search at once, so they wait for one of a few connections.
+        self._pool = urllib3.PoolManager(maxsize=_CONNECTIONS, block=True, retries=retry, timeout=seconds)
+
+    def __call__(self, query: str, count: int) -> list[Document]:
+        body = {"queries": [query.encode(errors="replace").decode()], "topk": count, "return_scores": True}
+        try:
+            response = self._pool.request("POST", self._url, json=body, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(f"{self._url} does not answer: {getattr(error, 'reason', error)}") from None
+        if response.status != 200:
+            raise ConnectionError(f"{self._url} answered with status {response.status}")
+        try:
+            [hits] = response.json()["result"]
+            return [titled(hit.get("document", hit)["contents"]) for hit in hits[:count]]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            form = "{result: [[{document: {contents}}]]}"
+            raise ConnectionError(f"{self._url} answered {response.data[:80]!r}, and not {form}") from None
