@@ -23,14 +23,14 @@ def _common(config: Config) -> None:
     config.task.update(name="multi_qa", objectives=2, reward="success", headline="mean_em")
     config.agent.update(name="prune", prune_every=2)
     config.algorithm.name = "dcpo"
-    config.eval.update(lengths=(2, 4, 6, 8), methods=("agent",))
+    config.eval.update(lengths=(2, 4), methods=("agent",))
 
 
 def _default(config: Config) -> None:
     _common(config)
     two_core_actor(config)
     config.task.update(reward="mean_f1", headline="mean_f1", fallback=True, options={"top_k": 1})
-    config.agent.update(live_tokens=768, max_turns=8)
+    config.agent.live_tokens = 768
 
 
 def _smoke(config: Config) -> None:
@@ -46,6 +46,7 @@ def _paper_7b(config: Config) -> None:
     config.agent.update(memory_tokens=1024, max_turns=40)
     config.algorithm.update(segments=16)
     config.rollout.temperature = 0.7
+    config.eval.lengths = (2, 4, 6, 8)
     config.learner.row_tokens = 24576
     config.warm_start.update(steps=338, problems=16)  # about six epochs' worth of 900 demonstrations
 

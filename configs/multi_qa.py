@@ -19,7 +19,7 @@ def get_config(preset: str = "default") -> Config:
 def _common(config: Config) -> None:
     config.task.update(name="multi_qa", objectives=2, reward="em", headline="mean_em")
     config.agent.name = "consolidate"
-    config.eval.update(lengths=(2, 8, 16), methods=("agent",))
+    config.eval.update(lengths=(2, 4), methods=("agent",))
 
 
 def _default(config: Config) -> None:
@@ -40,3 +40,4 @@ def _paper_7b(config: Config) -> None:
     pod_7b(config)
     config.update(steps=500)
     config.agent.memory_tokens = 1000
+    config.eval.lengths = (2, 8, 16)

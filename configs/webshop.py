@@ -26,7 +26,7 @@ def _common(config: Config) -> None:
 def _default(config: Config) -> None:
     _common(config)
     two_core_actor(config)
-    config.agent.update(observation_tokens=256, max_turns=6)
+    config.agent.update(observation_tokens=512, max_turns=6)
 
 
 def _smoke(config: Config) -> None:

@@ -18,6 +18,13 @@ def real_data():
     return pathlib.Path(folder)
 
 
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    from mmpo_jax.runs.runtime import limit_compiled_programs
+
+    limit_compiled_programs()
+
+
 @pytest.fixture
 def optimised():
     import jax

@@ -41,7 +41,10 @@ def test_the_extending_example(tmp_path, monkeypatch):
     [flags] = re.findall(r"`python -m mmpo_jax.train (.*)`", (DOCS / "extending.md").read_text())
     main([*flags.split(), f"--workdir={tmp_path / 'run'}"])
     *_, trained, evaluated = read_lines(tmp_path / "run" / "metrics.jsonl")
-    assert trained["reward"] != 0 and trained["tokens_trained"] > 0 and "eval/found" in evaluated
+    assert trained["tokens_trained"] > 0 and "eval/found" in evaluated
+    for episode in read_lines(tmp_path / "run" / "trajectories" / "step_000002.jsonl"):
+        found = episode["scores"]["found"] / len(episode["turns"])
+        assert episode["reward"] == found - episode["stats"]["total_tokens"] / 1000
     overrides = dict(flag.removeprefix("--config.").split("=") for flag in flags.split()[1:-1])
     samples, failed = Teacher(build(load_config("lookup:smoke", overrides))).lesson(1)
     assert [call.reply.text for call, _ in samples[:2]] == ["ga", "pafter a|1"] and not failed

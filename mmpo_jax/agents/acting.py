@@ -54,7 +54,9 @@ class Actor(abc.ABC):
         self._task_prompt = Template(self.options.task_prompt or task_prompt)
         self._task_prompt.check("agent.task_prompt", ["question"], ["tools"])
         self._observation_prompt = Template(self.options.observation_prompt or observation_prompt)
-        self._observation_prompt.check("agent.observation_prompt", ["observation", *needed], ["turns"])
+        self._observation_prompt.check(
+            "agent.observation_prompt", ["observation", *needed], sorted({"turns", "id"} - set(needed))
+        )
 
     @abc.abstractmethod
     def __call__(self, mission: Mission) -> Steps: ...

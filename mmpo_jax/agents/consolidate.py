@@ -21,7 +21,8 @@ class Consolidate(Actor):
     def __call__(self, mission: Mission) -> Steps:
         tools, visit, last_turn = self.tools(mission), Visit(mission), list[Message]()
         opening = yield from self.begin(mission, visit)
-        for left in reversed(range(self.options.max_turns or mission.turns)):
+        turns = self.options.max_turns or mission.turns
+        for turn in range(1, turns + 1):
             reply = yield self.call([*opening, *last_turn], tools)
             try:
                 parsed = self.syntax.read(reply.text, tools)
@@ -34,7 +35,7 @@ class Consolidate(Actor):
             observation = yield Act(visit.step, (parsed.action,))
             if observation.done:
                 return visit.outcome(observation.text)
-            last_turn = [assistant(reply), self.observed(observation.text, visit, turns=left)]
+            last_turn = [assistant(reply), self.observed(observation.text, visit, id=turn, turns=turns - turn)]
         return visit.outcome(limit="over_turns")
 
     def demonstrate(self, mission: Mission) -> Demonstration | None:

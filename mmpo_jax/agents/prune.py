@@ -1,5 +1,6 @@
 """MemAct's agent: its context is a list of records, which it edits with a tool. Also its three baselines."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -34,22 +35,26 @@ class Prune(Actor):
     def __call__(self, mission: Mission) -> Steps:
         tools, visit, records = self.tools(mission), Visit(mission, "edits"), Records()
         opening = yield from self.begin(mission, visit)
-        turns = self.options.max_turns or 2 * mission.turns
+        turns, pruned = self.options.max_turns or 2 * mission.turns, False
+        ended = functools.partial(visit.outcome, penalty=self.options.limit_penalty)
         for turn in range(1, turns + 1):
-            scheduled = self._is_scheduled(turn)
-            call = self._call(opening, records, tools, scheduled)
-            while self.options.pruning == "window" and len(records) > 1 and self._overflows(call):
+            scheduled, before = self._is_scheduled(turn), len(records)
+            while self._overflows(call := self._call(opening, records, tools, scheduled)):
+                if self.options.pruning != "window" or len(records) < 2:
+                    return ended(limit="over_tokens")
                 del records[next(iter(records))]
-                visit.counts["edits"] += 1
-                call = self._call(opening, records, tools, scheduled)
-            if self._overflows(call):
-                return visit.outcome(limit="over_tokens", penalty=self.options.limit_penalty)
-            reply = yield call
+            if pruned:
+                yield Memory(tuple((message.content, "\n") for record in records.values() for message in record))
+            try:
+                reply = yield call
+            except UserError:  # the model's own context is a limit too
+                return ended(limit="over_tokens")
+            visit.counts["edits"] += pruned or len(records) < before
             doomed, result = list(records) if scheduled else [], _PRUNED
             try:
                 if not scheduled:
                     if not (parsed := self.syntax.read(reply.text, tools)):
-                        return visit.outcome(limit="no_action", penalty=self.options.limit_penalty)
+                        return ended(limit="no_action")
                     if parsed.action.tool == PRUNE.name:
                         doomed = _checked_ids(parsed.action.arguments["delete_ids"], records)
                     else:
@@ -60,12 +65,9 @@ class Prune(Actor):
             except BadCall as error:
                 visit.counts["bad_calls"] += 1
                 result = f"Error: {error}."
-            records = {id: record for id, record in records.items() if id not in doomed}
+            records, pruned = {id: record for id, record in records.items() if id not in doomed}, bool(doomed)
             records[str(turn)] = assistant(reply), self.observed(result, visit, id=turn, turns=turns - turn)
-            if doomed and turn < turns:
-                visit.counts["edits"] += 1
-                yield Memory(tuple((message.content, "\n") for record in records.values() for message in record))
-        return visit.outcome(limit="over_turns", penalty=self.options.limit_penalty)
+        return ended(limit="over_turns")
 
     def tools(self, mission: Mission) -> Sequence[Tool]:
         own = super().tools(mission)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from mmpo_jax.agents.acting import Actor
-from mmpo_jax.agents.prune import PRUNE
+from mmpo_jax.agents.prune import PRUNE, Prune
 from mmpo_jax.agents.syntax import BadCall, Brackets, Json, Parsed, checked
 from mmpo_jax.data.transcripts import Said, Transcript
 from mmpo_jax.errors import UserError
@@ -30,6 +30,8 @@ def replay(agent: Actor, transcript: Transcript, example: Mission) -> tuple[Miss
     turns = [place for place, message in enumerate(said) if message.role == "assistant"]
     if turns[0] != 1 or any(later - place != 2 for place, later in itertools.pairwise(turns)):
         raise UserError("it must be the task, and then assistant messages with one result after each")
+    if isinstance(agent, Prune) and agent.options.pruning == "scheduled":
+        raise UserError("agent.pruning=scheduled learns from a teacher only, since a chat holds no summaries")
     replies, observations, ids = list[Content](), list[Observation](), dict[str, str]()
     for turn, place in enumerate(turns, 1):
         last = place == turns[-1]
@@ -46,11 +48,24 @@ def replay(agent: Actor, transcript: Transcript, example: Mission) -> tuple[Miss
         replies.append(agent.syntax.write(before, action))
         if len(agent.codec.encode_reply(replies[-1])) > agent.options.memory_tokens:
             raise UserError(f"assistant message {turn} ({as_text(replies[-1])!r:.40}) exceeds agent.memory_tokens")
-    if action.tool == PRUNE.name:
-        raise UserError("it ends with a prune, and not with the action that finishes the task")
+        if not _reads_as(action, replies[-1], agent, tools):
+            raise UserError(f"the text of assistant message {turn} would be read as another call")
+    if action.tool == PRUNE.name or (ANSWER in tools and action.tool != ANSWER.name):
+        raise UserError(f"it ends with {action.tool}, and not with the action that finishes the task")
     environment = functools.partial(_Recorded, observations)
-    mission = dataclasses.replace(example, question=said[0].text, environment=environment, turns=len(turns))
+    mission = dataclasses.replace(
+        example, question=said[0].text, environment=environment, turns=max(example.turns, len(turns))
+    )
     return mission, Demonstration(replies)
+
+
+def _reads_as(action: Action, reply: Content, agent: Actor, tools: Sequence[Tool]) -> bool:
+    """Spelling may strip or change characters, so the call is compared with itself as read alone."""
+    try:
+        whole, alone = (agent.syntax.read(as_text(text), tools) for text in (reply, agent.syntax.spell(action)))
+    except BadCall:
+        return False
+    return bool(whole and alone and whole.action == alone.action)
 
 
 def _call(message: Said, agent: Actor, tools: Sequence[Tool], last: bool) -> Parsed:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mmpo_jax.errors import UserError
@@ -75,17 +75,18 @@ class Brackets(Syntax):
     """`name[first|second]`, with commas in a list."""
 
     def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
-        # A call on a line of its own wins over one that the notes only mention.
-        known = "|".join(tool.name for tool in tools)
-        patterns = rf"(?m)^[ \t]*({known})\[", rf"\b({known})\[", r"(\w+)\["
-        if not (found := next(filter(None, (re.search(pattern, text) for pattern in patterns)), None)):
+        names = {tool.name for tool in tools}
+
+        def rank(call: tuple[re.Match[str], int | None]) -> tuple[bool, bool]:
+            """A call that starts its line wins over one that the notes only mention."""
+            return call[0][1] not in names, bool(text[: call[0].start()].rpartition("\n")[2].strip())
+
+        if not (calls := list(_outermost(text, names))):
             return None
-        depth = 1
-        for bracket in re.compile(r"[\[\]]").finditer(text, found.end()):
-            if not (depth := depth + (1 if bracket[0] == "[" else -1)):
-                action = _positional(_named(found[1], tools), text[found.end() : bracket.start()])
-                return Parsed(text[: found.start()].strip(), action)
-        raise BadCall("the call lacks its closing bracket")
+        found, end = min(calls, key=rank)
+        if end is None:
+            raise BadCall("the call lacks its closing bracket")
+        return Parsed(text[: found.start()].strip(), _positional(_named(found[1], tools), text[found.end() : end]))
 
     def spell(self, action: Action) -> Content:
         joined = _joined(action)
@@ -132,6 +133,19 @@ def checked(name: Any, arguments: Mapping[str, Any], tools: Sequence[Tool]) -> A
         for key, kind in tool.parameters.items()
     }
     return Action(tool.name, values)
+
+
+def _outermost(text: str, names: Collection[str]) -> Iterator[tuple[re.Match[str], int | None]]:
+    """Each `word[` that is not inside a call of one of `names`, and where its bracket closes."""
+    position = 0
+    while found := re.compile(r"\b(\w+)\[").search(text, position):
+        depth, end = 1, None
+        for bracket in re.compile(r"[\[\]]").finditer(text, found.end()):
+            if not (depth := depth + (1 if bracket[0] == "[" else -1)):
+                end = bracket.start()
+                break
+        yield found, end
+        position = found.end() if found[1] not in names else len(text) if end is None else end
 
 
 def _named(name: Any, tools: Sequence[Tool]) -> Tool:

@@ -3,7 +3,7 @@
 import functools
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,24 +56,33 @@ def plan(config: Config) -> dict[tuple[str, int], Setup]:
 
 def _results(setup: Setup, method: str, path: pathlib.Path, weights: Callable[[], Tree]) -> list[Row]:
     names, count = methods.result_names(method), min(setup.config.eval.problems, setup.task.size("eval"))
-    rows = read_lines(path)
-    if (done := len(rows) // len(names)) < count:
-        write_lines(path, rows := rows[: done * len(names)])  # drops what an interrupted write left
+    rows, each = read_lines(path), len(names)
+    done = len(rows) // each
+    retried = [number for number in range(min(done, count)) if rows[number * each].get("act_failed")]
+    if retried or done < count:
+        write_lines(path, rows := rows[: done * each])  # drops what an interrupted write left
         engine = setup.engine(weights())
         size = methods.batch_size(setup, method, heldout_problems(setup.task, 1)[0])
-        with tqdm(desc=path.stem, total=count, initial=done, unit="question") as bar:
-            for first in range(done, count, size):
-                problems = heldout_problems(setup.task, min(first + size, count), first)
-                groups = methods.play(setup, method, engine, problems, first)
-                new = [row for group in groups for row in _rows(setup, names, group)]
-                write_text(path, "".join(map(to_line, new)), append=True)
-                rows += new
-                bar.update(len(problems))
-    rows = rows[: count * len(names)]
-    if failures := [row["failure"] for row in rows[:: len(names)] if row["failure"]]:
+        with tqdm(desc=path.stem, total=count, initial=min(done, count) - len(retried), unit="question") as bar:
+            for first, end in (*_batches(retried, size), *_batches(range(done, count), size)):
+                groups = methods.play(setup, method, engine, heldout_problems(setup.task, end, first), first)
+                rows[first * each : end * each] = new = [row for group in groups for row in _rows(setup, names, group)]
+                write_text(path, "".join(map(to_line, rows if first < done else new)), append=first >= done)
+                bar.update(end - first)
+    rows = rows[: count * each]
+    if failures := [row["failure"] for row in rows[::each] if row["failure"]]:
         remedy = " For full_context, eval.yarn_factor stretches the context." * (method == "full_context")
         say(f"note: {len(failures)} of {count} failed in {path.stem}, and score 0. The first: {failures[0]}{remedy}")
     return rows
+
+
+def _batches(numbers: Iterable[int], size: int) -> list[tuple[int, int]]:
+    """Rising numbers as runs from `first` to before `end`, of at most `size`."""
+    runs: list[tuple[int, int]] = []
+    for number in numbers:
+        goes_on = runs and runs[-1][1] == number and number - runs[-1][0] < size
+        runs.append((runs.pop()[0] if goes_on else number, number + 1))
+    return runs
 
 
 def _rows(setup: Setup, names: Sequence[str], episodes: Sequence[Episode]) -> Iterator[Row]:
@@ -83,8 +92,9 @@ def _rows(setup: Setup, names: Sequence[str], episodes: Sequence[Episode]) -> It
         row = as_row(episode)
         kept = {key: row[key] for key in ("id", "question", "answers", "answer", "failure", "scores", "stats")}
         labels = {"method": name, "tokens": tokens, "generated_data": setup.task.generated}
-        audit = {"audit": episode.audit} if episode.audit else {}
-        yield {**labels, **kept, "last_turn": row["turns"][-1] if row["turns"] else None, **audit}
+        acted = {"audit": episode.audit, "act_failed": any(pick.act_failed for pick in episodes)}
+        last = {"last_turn": row["turns"][-1] if row["turns"] else None}
+        yield labels | kept | last | {key: value for key, value in acted.items() if value}
 
 
 def _scores(setup: Setup, rows: Sequence[Row]) -> Iterator[Row]:

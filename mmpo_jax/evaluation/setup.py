@@ -16,6 +16,7 @@ from mmpo_jax.rollout.runner import Backend, run_episodes
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.rollout.scripted import rehearse
 from mmpo_jax.runs.policy import Policy, open_policy
+from mmpo_jax.runs.runtime import limit_compiled_programs
 from mmpo_jax.tasks import Mission, Task
 from mmpo_jax.tasks.hotpot import Hotpot
 from mmpo_jax.tasks.lab import Lab
@@ -27,6 +28,7 @@ from mmpo_jax.tasks.webshop import WebShop
 Groups = list[list[Episode]]
 
 _TASKS = {"hotpot": Hotpot, "lab": Lab, "ruler": Ruler, "multi_qa": MultiQa, "lookup": Lookup, "webshop": WebShop}
+_USED_BY = {"objectives": ("multi_qa", "lookup"), "corpus": ("multi_qa", "webshop"), "retrieval_url": ("multi_qa",)}
 _REHEARSED_PROBLEMS = 8
 HELD_OUT = 0  # in a seed; training's streams count from 1
 
@@ -49,6 +51,13 @@ class Setup(Policy):
 
     def play(self, backend: Backend, problems: Sequence[Problem], sampling: Sampling, **options: Any) -> Groups:
         """Scored episodes. `options` are those of `run_episodes`."""
+        callers = options.get("before_round", lambda: None)
+
+        def before_round() -> None:
+            limit_compiled_programs()
+            callers()
+
+        options["before_round"] = before_round
         seconds = self.config.rollout.act_seconds
         audit = self.config.audit and any(isinstance(problem, Mission) for problem in problems)
         groups = run_episodes(self.agent, problems, backend, sampling, act_seconds=seconds, audit=audit, **options)
@@ -71,12 +80,13 @@ class Setup(Policy):
 
 def prepare(config: Config) -> Setup:
     make_task = resolve("task.name", config.task.name, _TASKS, "config", "codec")
+    for key, users in _USED_BY.items():
+        if config.task[key] and config.task.name in _TASKS.keys() - set(users):
+            raise UserError(f"The task {config.task.name!r} does not use task.{key}. Unset it, or use {users[0]}.")
     probe, policy = Probe.from_config(config), open_policy(config)
     task = make_task(config, policy.codec)
     if not isinstance(task, Task):
         raise UserError(f"task.name={config.task.name!r} gave a {type(task).__name__}. Give an mmpo_jax.tasks.Task.")
-    if config.task.name not in ("multi_qa", "lookup") and config.task.name in _TASKS and config.task.objectives:
-        raise UserError(f"The task {config.task.name!r} has no objectives. Set task.objectives=0, or use multi_qa.")
     if not (task.size("train") and task.size("eval")):
         raise UserError(f"The task {config.task.name!r} has an empty split. Give it train and eval problems.")
     names, headline = list(task.score(Episode(heldout.heldout_problems(task, 1)[0]))), config.task.headline
@@ -89,8 +99,9 @@ def prepare(config: Config) -> Setup:
 
 def prepare_heldout(config: Config, *, probed: bool) -> Setup:
     """For commands that train nothing. With a held-out file named, no training data is fetched or read."""
-    if config.task.name in ("hotpot", "multi_qa") and config.task.eval_data:
-        config = overridden(config, {"task.train_data": config.task.eval_data})
+    task = config.task  # WebShop's training files may hold its catalogue
+    if task.eval_data and (task.name in ("hotpot", "multi_qa") or (task.name == "webshop" and not task.train_data)):
+        config = overridden(config, {"task.train_data": task.eval_data})
     setup = prepare(config)
     setup.rehearse("eval", probed=probed)
     return setup

@@ -77,7 +77,8 @@ def run_episodes(
                 running.episode.calls.append(dataclasses.replace(record, turn=len(running.episode.turns)))
             running.advance(record.reply)
     for running in episodes:
-        running.episode.stats = {**running.episode.stats, **running.usage.stats()}
+        if running.episode.failure is None:
+            running.episode.stats = {**running.episode.stats, **running.usage.stats()}
     return [[running.episode for running in group] for group in groups]
 
 
@@ -86,8 +87,8 @@ def check_fit(request: Request, codec: Codec, context: int) -> None:
     if len(request.prompt) + reply > context:
         raise UserError(
             f"A prompt of {len(request.prompt)} tokens and its reply of up to {reply} do not fit the model's context "
-            f"of {context}. Lower task.chunk_tokens or agent.memory_tokens, shorten the question or the prompts, "
-            "or allow a longer context (model.context)."
+            f"of {context}. Lower task.chunk_tokens (or agent.observation_tokens) or agent.memory_tokens, shorten the "
+            "question or the prompts, or allow a longer context (model.context)."
         )
 
 
@@ -105,7 +106,7 @@ class _Running:
 
     def advance(self, value: Any = None, error: Exception | None = None) -> None:
         """Runs the agent to its next call or act. An `error` that it does not catch fails only this episode."""
-        self.waiting_for = None
+        acting, self.waiting_for = isinstance(self.waiting_for, Act), None
         try:
             step = self.steps.throw(error) if error else self.steps.send(value)
             while isinstance(step, Memory):
@@ -122,6 +123,7 @@ class _Running:
             if raised is not error:
                 raise
             self.episode.failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            self.episode.act_failed = acting
             return
         if not isinstance(step, Call | Act):
             raise UserError(f"The agent yielded {step!r:.80}. Yield a Call, an Act or a Memory.")

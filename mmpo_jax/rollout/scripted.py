@@ -1,7 +1,8 @@
 """Runs an agent on given replies instead of a model's: demonstrations, and a rehearsal at full length."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,15 +28,19 @@ class Demonstration:
 
 
 class Script:
-    """A backend that gives the next of `replies`."""
+    """A backend that gives the next of `replies`, or of those that they hold for the request's group."""
 
-    def __init__(self, replies: Iterable[Content], codec: Codec, context: int) -> None:
-        self.codec, self.context, self._replies = codec, context, iter(replies)
+    def __init__(
+        self, replies: Iterable[Content] | Mapping[Any, Iterable[Content]], codec: Codec, context: int
+    ) -> None:
+        self.codec, self.context = codec, context
+        by_group = replies if isinstance(replies, Mapping) else {None: replies}
+        self._replies = {group: iter(own) for group, own in by_group.items()}
 
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
         records = []
         for request in requests:
-            if (text := next(self._replies, None)) is None:
+            if (text := next(self._replies.get(request.group) or self._replies[None], None)) is None:
                 raise UserError("A demonstration has fewer replies than its agent makes calls. Give one for each.")
             records.append(scripted_call(request, text, self.codec))
         return records

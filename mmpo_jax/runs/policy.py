@@ -55,4 +55,11 @@ def open_policy(config: Config) -> Policy:
     limit = model.architecture.max_positions
     if config.model.context > limit:
         raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")
-    return Policy(config, source, model, codec, config.model.context or limit, agent)
+    context, options = config.model.context or limit, config.agent
+    # Rehearsal stops at an act, so it never reaches these agents' calls.
+    if isinstance(agent, Consolidate | Prune) and 2 * options.memory_tokens + options.observation_tokens > context:
+        raise UserError(
+            f"Two replies and a result do not fit the model's context of {context}. "
+            "Lower agent.memory_tokens or agent.observation_tokens."
+        )
+    return Policy(config, source, model, codec, context, agent)

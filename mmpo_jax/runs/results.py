@@ -53,4 +53,6 @@ def latest(run: pathlib.Path, own: Record) -> tuple[pathlib.Path, dict[str, Any]
 
 
 def _deciding(record: Record) -> dict[str, Any]:
-    return {key: value for key, value in identity(record).items() if key.startswith(_DECIDING)}
+    # A run may resume when its server moves, but another address may be another retriever.
+    server = {"task.retrieval_url": record["config"]["task"]["retrieval_url"]}
+    return {key: value for key, value in identity(record).items() if key.startswith(_DECIDING)} | server

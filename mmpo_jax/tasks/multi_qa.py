@@ -32,9 +32,12 @@ class MultiQa(Task):
         if task.corpus and task.retrieval_url:
             raise UserError("task.corpus and task.retrieval_url are both set. Keep one.")
         self._top_k, self._retrievers = options["top_k"], dict[str, retrieval.Retriever]()
+        self._answers = slice(1 if task.first_answer_only else None)
         self._searched = {"source": "", "fingerprint": ""}
         if task.retrieval_url:
-            server = retrieval.Server(task.retrieval_url, options["timeout"], options["retries"])
+            server = retrieval.Server(
+                task.retrieval_url, options["timeout"], options["retries"], config.rollout.act_seconds
+            )
             self._use(server, "a retrieval server", "server")
         elif task.corpus:
             corpus = read_corpus(task.corpus)
@@ -56,7 +59,7 @@ class MultiQa(Task):
             id="+".join(example.id for example in examples),
             question=_ASK + listed if self._count > 1 else examples[0].question,
             answers=("; ".join(map(_first_answer, examples)),),
-            golds=tuple(example.answers for example in examples),
+            golds=tuple(example.answers[self._answers] for example in examples),
             environment=functools.partial(Search, functools.partial(_page, self._retriever(split), self._top_k)),
             turns=turns,
             teacher=lambda: list(_teach(examples, (turns - 1) // self._count)),

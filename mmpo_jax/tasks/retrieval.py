@@ -1,5 +1,6 @@
 """Retrievers: BM25 in this process, or the user's server."""
 
+import logging
 import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -13,7 +14,7 @@ from mmpo_jax.errors import UserError
 
 Retriever: TypeAlias = Callable[[str, int], Sequence[Document]]  # a query and how many to give at most
 
-_CONNECTIONS = 32
+_CONNECTIONS = 64
 
 
 class Bm25:
@@ -22,6 +23,7 @@ class Bm25:
     def __init__(self, texts: Sequence[str]) -> None:
         import bm25s
 
+        logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG on itself
         self._index = bm25s.BM25()
         if not any(tokens := self._words(texts)):
             raise UserError(
@@ -52,7 +54,8 @@ def local(documents: Sequence[Document]) -> Retriever:
 class Server:
     """Speaks Search-R1's protocol: `POST {queries, topk, return_scores}`. It follows no redirect."""
 
-    def __init__(self, url: str, seconds: float, retries: int) -> None:
+    def __init__(self, url: str, seconds: float, retries: int, patience: float = 60.0) -> None:
+        """A search that has waited for `patience` seconds is never sent, since its episode has given up."""
         try:
             parts = urllib.parse.urlsplit(url)
             usable = (
@@ -64,6 +67,7 @@ class Server:
             raise UserError(
                 "task.retrieval_url must look like http://HOST:PORT/retrieve, with no password: run.json stores it."
             )
+        self._patience = patience
         self._url = url if parts.path.strip("/") else parts._replace(path="/retrieve").geturl()
         retry = urllib3.Retry(
             retries,
@@ -78,7 +82,7 @@ class Server:
     def __call__(self, query: str, count: int) -> list[Document]:
         body = {"queries": [query.encode(errors="replace").decode()], "topk": count, "return_scores": True}
         try:
-            response = self._pool.request("POST", self._url, json=body, redirect=False)
+            response = self._pool.request("POST", self._url, json=body, redirect=False, pool_timeout=self._patience)
         except urllib3.exceptions.HTTPError as error:
             raise ConnectionError(f"{self._url} does not answer: {getattr(error, 'reason', error)}") from None
         if response.status != 200:

@@ -26,6 +26,14 @@ def belief_entropy(episode: Episode) -> list[float]:
     return scipy.special.expit(-np.array([turn.entropy for turn in episode.turns], float)).tolist()
 
 
+def gated_entropy(episode: Episode) -> list[float]:
+    """That bonus times the reward, so that a confident memory earns nothing unless the answer is right."""
+    return [bonus * max(episode.reward or 0, 0) for bonus in belief_entropy(episode)]
+
+
+_BONUSES = {"belief_entropy": belief_entropy, "gated_entropy": gated_entropy}
+
+
 @dataclasses.dataclass(frozen=True)
 class Credit:
     reward: Callable[[Episode], Any]
@@ -42,7 +50,7 @@ class Credit:
             raise UserError("task.reward cannot be sub_em, which a single letter would win. Use em or f1.")
         scores = {name: lambda episode, name=name: episode.scores[name] for name in score_names if name != "sub_em"}
         algorithm = config.algorithm
-        bonus = resolve("algorithm.turn_bonus", algorithm.turn_bonus, {"belief_entropy": belief_entropy}, "episode")
+        bonus = resolve("algorithm.turn_bonus", algorithm.turn_bonus, _BONUSES, "episode")
         return cls(
             reward=resolve("task.reward", config.task.reward, scores, "episode"),
             turn_bonus=bonus if algorithm.name == "mmpo" else None,

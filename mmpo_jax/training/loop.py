@@ -29,6 +29,7 @@ from mmpo_jax.training.warm_start import Teacher
 
 _NON_FINITE = "the gradient is not finite. Start a new run with a lower learning rate, or with model.dtype=float32."
 _NOTHING_TO_TRAIN = "no episode has a reward and a sampled token. See `failure` in trajectories/, and task.reward."
+_NOTHING_SHOWN = "the environment failed in every demonstration. Mend it, then run the same command."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +139,8 @@ class _Run:
         self.metrics.add(position, row)
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         if self.skipped_in_a_row >= self.config.learner.max_skipped:
-            cause = _NON_FINITE if row.get("tokens_trained", True) else _NOTHING_TO_TRAIN
+            empty = _NOTHING_TO_TRAIN if position.step else _NOTHING_SHOWN
+            cause = _NON_FINITE if row["tokens_trained" if position.step else "warm_start/tokens_trained"] else empty
             raise UserError(f"{self.skipped_in_a_row} steps in a row, up to {position.label}, skipped updates: {cause}")
         if last or (position.step or position.warm_step) % self.config.checkpoint_every == 0:
             self.save()

@@ -127,6 +127,7 @@ def _statistics(groups: Groups) -> dict[str, float]:
     beliefs = [
         {"belief_entropy": turn.entropy} for episode in episodes for turn in episode.turns if turn.entropy is not None
     ]
+    finished = [{**episode.stats, **episode.scores} for episode in episodes if episode.failure is None]
     return {
         "reward": _mean([episode.reward for episode in episodes if episode.reward is not None]),
         "varied_share": _mean([len({episode.reward for episode in group} - {None}) > 1 for group in groups]),
@@ -135,7 +136,5 @@ def _statistics(groups: Groups) -> dict[str, float]:
         "truncated_share": _mean([call.reply.truncated for call in calls]),
         "failed_episodes": sum(episode.failure is not None for episode in episodes),
         "missing_rewards": sum(episode.failure is None and episode.reward is None for episode in episodes),
-        **{
-            f"train/{name}": value for name, value in heldout.means([{**e.stats, **e.scores} for e in episodes]).items()
-        },
+        **{f"train/{name}": value for name, value in heldout.means(finished).items()},
     }

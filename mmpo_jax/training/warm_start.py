@@ -1,7 +1,8 @@
 """The supervised warm start's calls, from the user's transcripts or the agent's demonstrations."""
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -21,7 +22,6 @@ from mmpo_jax.training.learner import Sample
 
 _WARM_START = 1  # in a seed, so that the warm start and RL meet the problems in different orders
 _SEARCHED = 256  # how many problems are tried for a demonstration
-_FAILURES = 32  # with no success among so many, the teacher is at fault
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,24 +39,26 @@ class Teacher:
         return bool(self.experiment.transcripts) or any(self._demonstrations(1))
 
     def lesson(self, step: int) -> tuple[list[Sample], int]:
-        """A step's calls, and how many demonstrations failed and gave way to others."""
+        """A step's calls, and how many demonstrations failed."""
         config, transcripts = self.experiment.config, self.experiment.transcripts
         if transcripts:
             chosen = batches.indices(len(transcripts), config.warm_start.problems, (config.seed, _WARM_START), step)
             return [Sample(call) for index in chosen for call in self._transcribed(transcripts[index])], 0
-        shown, failures = list[list[CallRecord]](), list[str]()
-        for problem, demonstration in self._demonstrations(step):
-            episode = self._played(problem, demonstration)
-            if fault := _fault(episode):
-                failures.append(f"That of problem {problem.id!r} failed: {fault}")
-            else:
-                shown.append([*episode.calls, *self._probe_calls(episode, demonstration)])
-            if len(shown) == config.warm_start.problems or (not shown and len(failures) == _FAILURES):
-                break
-        if not shown:
-            cause = "".join(failures[:1]) or "Too few training problems have one"
+        shown, faults, lost = list[list[CallRecord]](), list[str](), 0
+        waiting = self._demonstrations(step)
+        # A faulty environment costs its demonstration: stand-ins would each wait for it again.
+        while batch := list(itertools.islice(waiting, config.warm_start.problems - len(shown) - lost)):
+            for (problem, demonstration), episode in zip(batch, self._played(batch), strict=True):
+                if episode.act_failed:
+                    lost += 1
+                elif fault := _fault(episode):
+                    faults.append(f"That of problem {problem.id!r} failed: {fault}")
+                else:
+                    shown.append([*episode.calls, *self._probe_calls(episode, demonstration)])
+        if not (shown or lost):
+            cause = "".join(faults[:1]) or "Too few training problems have one"
             raise UserError(f"No demonstration succeeds. {cause.rstrip('.')}. Mend that, or set warm_start.steps=0.")
-        return [Sample(call) for calls in shown for call in calls], len(failures)
+        return [Sample(call) for calls in shown for call in calls], len(faults) + lost
 
     def _demonstrations(self, step: int) -> Iterator[tuple[Problem, Demonstration]]:
         """Those of this step's problems, and then of later steps', to stand in for problems that have none."""
@@ -67,11 +69,11 @@ class Teacher:
                 if demonstrate and (demonstration := demonstrate(problem)):
                     yield problem, demonstration
 
-    def _played(self, problem: Problem, demonstration: Demonstration) -> Episode:
-        experiment = self.experiment
-        script = Script(demonstration.replies, experiment.codec, experiment.context)
-        seconds = experiment.config.rollout.act_seconds
-        return run_episodes(experiment.agent, [problem], script, GREEDY, act_seconds=seconds)[0][0]
+    def _played(self, batch: Sequence[tuple[Problem, Demonstration]]) -> list[Episode]:
+        experiment, replies = self.experiment, {group: shown.replies for group, (_, shown) in enumerate(batch)}
+        script, seconds = Script(replies, experiment.codec, experiment.context), experiment.config.rollout.act_seconds
+        groups = run_episodes(experiment.agent, [problem for problem, _ in batch], script, GREEDY, act_seconds=seconds)
+        return [episode for (episode,) in groups]
 
     def _probe_calls(self, episode: Episode, demonstration: Demonstration) -> Iterator[CallRecord]:
         """Every algorithm learns the probe's replies, so that algorithms are compared from the same warm start."""
@@ -84,7 +86,7 @@ class Teacher:
         """A call for each assistant message. Each later prompt holds that reply's ids, as in a rollout."""
         agent, codec, example = self.experiment.agent, self.experiment.codec, self.experiment.heldout[0]
         if isinstance(agent, Actor) and isinstance(example, Mission):
-            episode = self._played(*replay(agent, transcript, example))
+            [episode] = self._played([replay(agent, transcript, example)])
             if fault := _fault(episode):
                 raise UserError(fault.rstrip("."))
             if episode.stats["bad_calls"]:

@@ -69,12 +69,15 @@ def test_a_bad_call_costs_one_turn_and_changes_nothing(bad):
         ("no_action", {}, ["It is x."]),
         ("over_turns", {"max_turns": 2}, ["search[a]", "prune_context[m|1]"]),
         ("over_tokens", {"live_tokens": 50}, ["search[a]"]),
+        ("over_tokens", {"live_tokens": 90}, ["search[a]", f"prune_context[{'m' * 80}|1]"]),
+        ("over_tokens", {"memory_tokens": 8170}, ["search[a]"]),
     ],
 )
 def test_breaking_a_limit_earns_less_than_a_wrong_answer(limit, options, replies):
     group = [play(agent(**options), some) for some in (replies, ["answer[y]"], ["answer[x]"])]
     Credit(lambda episode: episode.problem.scores(episode.answer)["success"]).assign([group])
     assert [episode.reward for episode in group] == [-0.1, 0, 1]
+    assert not group[0].stats["edits"]
     assert group[0].stats[limit] and group[0].stats["broke_limit"] and not group[1].stats["broke_limit"]
 
 

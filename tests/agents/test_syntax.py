@@ -72,6 +72,18 @@ def test_what_is_written_is_read_back_and_noise_is_at_worst_a_bad_call(syntax):
     assert outcomes == {"Parsed", "NoneType", "BadCall"}
 
 
+@pytest.mark.parametrize(
+    ("text", "tool"),
+    [
+        ("Full. prune_context[did:\nsearch[a] gave A|1]", "prune_context"),
+        ("See x[1 and search[a].\n answer[b]\nsearch[c]", "answer"),
+        ("list[0] says so: search[a] answer[b]", "search"),
+    ],
+)
+def test_a_call_that_is_only_quoted_is_not_made(text, tool):
+    assert Brackets().read(text, TOOLS).action.tool == tool
+
+
 def test_a_number_stands_for_its_id():
     call = json.dumps({"name": PRUNE.name, "arguments": {"memory": "m", "delete_ids": [1]}})
     assert Json().read(call, TOOLS).action.arguments["delete_ids"] == ["1"]

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import http.server
 import json
@@ -116,6 +117,14 @@ def test_a_server_is_retried_after_an_error_and_a_time_out():
         problem = first(task(task__retrieval_url=url, task__options__timeout=1.0))
         assert problem.environment().step(search("é?")).text == "Oslo: A city."
     assert asked == [("/retrieve", {"queries": ["é?"], "topk": 3, "return_scores": True})] * 3
+
+
+def test_a_search_that_its_episode_gave_up_on_is_not_sent(monkeypatch):
+    monkeypatch.setattr("mmpo_jax.tasks.retrieval._CONNECTIONS", 1)
+    with serving(None) as (url, asked), concurrent.futures.ThreadPoolExecutor() as pool:
+        server = Server(url, 1.5, 0, patience=0.05)
+        searches = [pool.submit(server, "query", 3) for _ in range(3)]
+        assert all(isinstance(one.exception(), ConnectionError) for one in searches) and len(asked) == 1
 
 
 @pytest.mark.parametrize("answer", [(500, ""), (404, ""), (307, ""), (200, "<html>"), (200, '{"result": [[3]]}')])

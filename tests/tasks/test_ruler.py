@@ -56,4 +56,4 @@ def test_the_score_is_the_share_of_whole_targets():
 def test_the_config_warm_starts_from_the_needles():
     experiment = build(tiny.smoke("ruler"))
     assert experiment.config.name == "ruler-smoke"
-    assert any("secret code" in sample.call.reply.text for sample in Teacher(experiment).samples(1))
+    assert any("secret code" in sample.call.reply.text for sample in Teacher(experiment).lesson(1)[0])

@@ -77,6 +77,8 @@ def test_a_scripted_buyer_scores_one_on_the_generated_goals():
 def test_a_scripted_buyer_scores_one_on_the_real_goals(real_data):
     made = task(task__train_data=real_data / "webshop")
     assert list(buyers_rewards(made, draws=10)) == [1] * 450 and not made.generated
+    files = {"task__corpus": "documents_100.jsonl", "task__eval_data": "items_ins_v2_1000.json"}
+    assert task(**{key: real_data / "webshop" / name for key, name in files.items()}).size("eval") == 44
     assert not {goal.asin for goal in made._goals["train"]} & {goal.asin for goal in made._goals["eval"]}
 
 

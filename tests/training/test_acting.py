@@ -8,8 +8,10 @@ from mmpo_jax.evaluation import evaluate, report, tables
 from mmpo_jax.rollout import contexts
 from mmpo_jax.runs import run_config
 from mmpo_jax.runs.files import read_lines
+from mmpo_jax.runs.results import claim_results
 from mmpo_jax.tasks.objectives import Search
 from mmpo_jax.training import train
+from mmpo_jax.training.credit import Credit
 from mmpo_jax.training.experiment import build
 from mmpo_jax.training.warm_start import Teacher
 from tests.agents.test_fractured import Dice
@@ -51,16 +53,45 @@ def test_each_config_has_a_warm_start_whose_demonstrations_succeed(name):
     teacher = Teacher(build(smoke(name)))
     samples, failed = teacher.lesson(1)
     assert teacher.can_teach() and len(samples) >= 6 and not failed
-    assert load_config(name).eval.methods == ("agent",)
+    paper = load_config(name if name == "lookup" else f"{name}:paper_7b")
+    assert Credit.from_config(paper, teacher.experiment.score_names).segments == 16 * (name == "memact")
 
 
-def test_a_failed_demonstration_gives_way_and_a_teacher_that_never_succeeds_is_named(monkeypatch):
+def test_a_faulty_environment_costs_its_demonstration_and_a_teacher_that_never_succeeds_is_named(monkeypatch):
     with pytest.raises(UserError, match=r"No demonstration succeeds.*agent.live_tokens"):
         Teacher(build(smoke("lookup", agent__live_tokens=20))).lesson(1)
-    teacher, resets = Teacher(build(smoke("lookup"))), iter([None, "", ""])
+    teacher, resets = Teacher(build(smoke("lookup"))), iter([None, "", None, None])
     monkeypatch.setattr(Search, "reset", lambda self: next(resets))
-    samples, failed = teacher.lesson(1)
-    assert (len(samples), failed) == (2 * (5 + 2), 1)
+    assert [(len(samples), failed) for samples, failed in map(teacher.lesson, (1, 2))] == [(5 + 2, 1), (0, 2)]
+
+
+def test_evaluate_tries_again_what_an_outage_cost_and_tells_servers_apart(tmp_path, monkeypatch):
+    config, resets = smoke("lookup", eval__problems=4), iter([None, "", None, None, "", "", ""])
+    monkeypatch.setattr(Search, "reset", lambda self: next(resets))
+    assert [evaluate(config, tmp_path)[0]["failed"] for _ in range(3)] == [3, 0, 0]
+    [path] = tmp_path.glob("*/agent_2.jsonl")
+    assert [row["id"] for row in read_lines(path)] == [problem.id for problem in build(config).heldout]
+    folders = set()
+    for port in (1, 2):
+        with claim_results(
+            build(smoke("multi_qa", task__retrieval_url=f"http://server.invalid:{port}")).record(), tmp_path
+        ) as folder:
+            folders.add(folder)
+    assert len(folders) == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "named"),
+    [
+        ("memact", {"agent__memory_tokens": 5000}, "do not fit"),
+        ("webshop", {"task__retrieval_url": "x"}, "does not use task.retrieval_url"),
+        ("hotpot", {"task__objectives": 2}, "does not use task.objectives"),
+        ("webshop", {"agent__name": "overwrite"}, "reads chunks"),
+    ],
+)
+def test_mistakes(config, overrides, named):
+    with pytest.raises(UserError, match=named):
+        build(smoke(config, **overrides))
 
 
 def called(id, name, **arguments):
@@ -88,6 +119,13 @@ def test_a_transcript_is_cut_at_its_prunes(tmp_path):
     assert "[2] result b" in decode(samples[-1].call.prompt)
 
 
+def test_a_transcript_counts_down_from_the_tasks_own_turns(tmp_path):
+    teacher = teacher_of(
+        tmp_path, *called("a", "search", query="A"), *called("b", "answer", text=""), config="multi_qa"
+    )
+    assert "Turns left: 5" in teacher.experiment.codec.decode(teacher.lesson(1)[0][1].call.prompt)
+
+
 @pytest.mark.parametrize(
     ("messages", "config", "named"),
     [
@@ -95,6 +133,8 @@ def test_a_transcript_is_cut_at_its_prunes(tmp_path):
         (called("a", "search", query="long" * 99), "memact", "agent.memory_tokens"),
         ([*called("a", "prune_context", memory="", delete_ids=["z"]), *called("b", "answer", text="")], "memact", "id"),
         ([called("a", "search", query="A")[0]] * 2, "multi_qa", "one result after each"),
+        (called("a", "search", query="A"), "memact", "ends with search"),
+        ([called("a", "answer", text="A")[0] | {"content": "search[x]"}], "memact", "another call"),
         (called("a", "search", query="A"), "hotpot", "only the prune and consolidate"),
     ],
 )

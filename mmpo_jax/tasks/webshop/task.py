@@ -37,8 +37,9 @@ class WebShop(Task):
             )
         if repeats := sum(shop.repeats for shop in shops):
             self.notes = [f"{repeats} product(s) repeat an asin. The first of each is kept."]
-        if task.train_data and task.eval_data:
-            splits = {"train": read[task.train_data].instructions, "eval": read[task.eval_data].instructions}
+        if task.eval_data:
+            trained = read.get(task.train_data or task.corpus, Shop())
+            splits = {"train": trained.instructions, "eval": read[task.eval_data].instructions}
             self._goals = {split: self._usable(listed, kind) for split, listed in splits.items()}
             if both := set(self._goals["train"]) & set(self._goals["eval"]):
                 self.notes = [*self.notes, f"{len(both)} goal(s) stand in both the training and the evaluation data."]
