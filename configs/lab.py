@@ -2,8 +2,9 @@
 
     python -m mmpo_jax.train --config=configs/lab.py[:smoke]
 
-The warm start teaches the format and a poor habit, and RL has to mend it. Expect about 0.35 held-out accuracy after
-the first and 0.95 after the second, in 5 minutes on two cores.
+The warm start teaches the format and a poor habit, and RL has to mend it. Expect about 0.3 held-out accuracy after
+the first and 0.97 after the second, in 5 minutes on two cores. The default is GRPO, because with
+`--config.algorithm.name=mmpo` most seeds learn to write confident falsehoods: see docs/results.md.
 """
 
 from mmpo_jax.config import Config, from_preset
@@ -18,7 +19,8 @@ def _default(config: Config) -> None:
     config.task.update(name="lab", reward="em", headline="em", documents=3, chunk_tokens=9)
     config.agent.update(memory_tokens=4, answer_tokens=2, empty_memory="")
     config.agent.update(memory_prompt="{question}{chunk}|{memory}", answer_prompt="{question}={memory}")
-    config.algorithm.update(problems=16, group_size=8, kl=0.0, probe_prompt="{question}~{memory}", probe_tokens=2)
+    config.algorithm.update(name="grpo", problems=16, group_size=8, kl=0.0)
+    config.algorithm.update(probe_prompt="{question}~{memory}", probe_tokens=2)
     config.rollout.update(max_rows=256)
     config.learner.update(learning_rate=5e-4, warmup_steps=5, row_tokens=512)
     config.warm_start.update(steps=1800, problems=16, learning_rate=3e-3)
@@ -29,6 +31,6 @@ def _smoke(config: Config) -> None:
     _default(config)
     config.update(steps=2)
     config.task.update(documents=2)
-    config.algorithm.update(problems=2, group_size=4)
+    config.algorithm.update(name="mmpo", problems=2, group_size=4)
     config.warm_start.update(steps=3, problems=2)
     config.eval.update(problems=8, lengths=(2, 4), samples=4)

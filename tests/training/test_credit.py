@@ -34,6 +34,12 @@ def test_outcome_only_algorithms(name, size):
     np.testing.assert_allclose(actual, [size, size, -size, -size], atol=1e-5)
 
 
+def test_the_gated_bonus_ranks_successes_by_entropy_and_failures_alike():
+    group = [episode(1, [0]), episode(1, [2]), episode(0, [0]), episode(0, [2])]
+    expected = plain.standardise(np.array([1.5, 1 + 1 / (1 + np.e**2), 0, 0]))
+    np.testing.assert_allclose(assign(group, algorithm__turn_bonus="gated_entropy")[::2], expected, atol=1e-5)
+
+
 def test_an_episode_counts_once_however_many_calls_it_has():
     few, many = ([episode(1, [1], calls), episode(0, [2]), episode(0.3, [3])] for calls in (1, 5))
     assert assign(few)[-4:] == assign(many)[-4:]

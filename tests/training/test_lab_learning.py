@@ -4,7 +4,7 @@ from mmpo_jax.training.trainer import Trainer
 
 
 def test_rl_teaches_the_lab_policy_what_to_keep(optimised):
-    small = {"task.documents": 4, "task.chunk_tokens": 3, "warm_start.steps": 300, "algorithm.name": "grpo"}
+    small = {"task.documents": 4, "task.chunk_tokens": 3, "warm_start.steps": 300}
     trainer = Trainer(build(load_config("lab", small)))
     for step in range(1, 301):
         trainer.warm_step(step)
