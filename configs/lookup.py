@@ -22,7 +22,7 @@ def _default(config: Config) -> None:
     config.agent.update(name="prune", calls="letters", memory_tokens=16, live_tokens=192, prune_every=1)
     config.agent.update(task_prompt="{question}", observation_prompt="{id}:{observation}", memory_prompt="!")
     config.algorithm.update(name="dcpo", problems=8, group_size=8, kl=0.0)
-    config.algorithm.update(probe_prompt="{question}~{memory}", probe_tokens=9)
+    config.algorithm.update(anchor="direct", probe_prompt="{question}~{memory}", probe_tokens=9)
     config.rollout.update(max_rows=128)
     config.learner.update(learning_rate=3e-4, warmup_steps=5, row_tokens=1024)
     config.warm_start.update(steps=1500, problems=8, learning_rate=3e-3)

@@ -50,6 +50,7 @@ class Actor(abc.ABC):
     def __init__(self, config: Config, codec: Codec, task_prompt: str, observation_prompt: str, *needed: str) -> None:
         """The prompts are the agent's own, for keys left empty. `needed` are further places of an observation."""
         self.options, self.codec = config.agent, codec
+        self._anchor = config.algorithm.anchor
         self.syntax = choose_syntax(self.options.calls, codec)
         self._task_prompt = Template(self.options.task_prompt or task_prompt)
         self._task_prompt.check("agent.task_prompt", ["question"], ["tools"])
@@ -95,6 +96,10 @@ class Actor(abc.ABC):
         while notes and self.codec.count(notes) > room:
             notes = notes[len(self.codec.split(notes, 4)[0]) :]
         return notes.strip()
+
+    def probe_reply(self, mission: Mission, notes: str) -> str:
+        """The true answer, known yet or not, teaches a calibrated guess. Copied notes are certain however poor."""
+        return mission.answers[0] if self._anchor == "direct" and mission.answers else notes
 
     def _cut(self, text: str, visit: Visit) -> str:
         first, *rest = self.codec.split(text, self.options.observation_tokens) or [""]

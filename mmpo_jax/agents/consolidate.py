@@ -41,4 +41,4 @@ class Consolidate(Actor):
     def demonstrate(self, mission: Mission) -> Demonstration | None:
         moves = mission.teacher()
         replies = [self.syntax.write(self.fitted(notes, self.syntax.spell(action)), action) for notes, action in moves]
-        return Demonstration(replies, [notes for notes, _ in moves]) if moves else None
+        return Demonstration(replies, [self.probe_reply(mission, notes) for notes, _ in moves]) if moves else None

@@ -82,7 +82,7 @@ class Prune(Actor):
             if number and number % self.options.prune_every == 0 and self.options.pruning in ("learned", "scheduled"):
                 ids = [str(turn) for turn in range(oldest, len(replies) + 1)]
                 replies.append(self._summary(self.fitted(notes, self._summary("", ids)), ids))
-                kept, oldest = [*kept, notes], len(replies)
+                kept, oldest = [*kept, self.probe_reply(mission, notes)], len(replies)
             replies.append(self.syntax.spell(action))
         return Demonstration(replies, kept) if replies else None
 

@@ -16,7 +16,7 @@ def two_core_actor(config: Config) -> None:
     config.update(steps=3, checkpoint_every=2)
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
     config.agent.update(memory_tokens=64, observation_tokens=96, system_prompt="You use tools.")
-    config.algorithm.update(problems=2, group_size=4, probe_tokens=16, kl=0.0)
+    config.algorithm.update(problems=2, group_size=4, anchor="direct", probe_tokens=16, kl=0.0)
     config.rollout.update(temperature=0.7)
     config.learner.update(learning_rate=5e-5, row_tokens=1024)
     config.warm_start.update(steps=20, problems=1, learning_rate=3e-3)

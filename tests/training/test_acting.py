@@ -57,6 +57,14 @@ def test_each_config_has_a_warm_start_whose_demonstrations_succeed(name):
     assert Credit.from_config(paper, teacher.experiment.score_names).segments == 16 * (name == "memact")
 
 
+@pytest.mark.parametrize("name", ["prune", "consolidate"])
+def test_the_direct_anchor_is_taught_the_true_answer_and_others_the_notes(name):
+    direct, gap = (build(smoke("lookup", agent__name=name, algorithm__anchor=anchor)) for anchor in ("direct", "gap"))
+    problem = direct.heldout[0]
+    assert set(direct.agent.demonstrate(problem).probe_replies) == set(problem.answers)
+    assert gap.agent.demonstrate(problem).probe_replies[-1] == problem.teacher()[-1].notes
+
+
 def test_a_faulty_environment_costs_its_demonstration_and_a_teacher_that_never_succeeds_is_named(monkeypatch):
     with pytest.raises(UserError, match=r"No demonstration succeeds.*agent.live_tokens"):
         Teacher(build(smoke("lookup", agent__live_tokens=20))).lesson(1)
