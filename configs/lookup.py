@@ -18,22 +18,22 @@ def get_config(preset: str = "default") -> Config:
 
 def _default(config: Config) -> None:
     config.update(steps=60, checkpoint_every=500, saved_groups=2)
-    config.task.update(name="lookup", reward="success", headline="success", objectives=4, chunk_tokens=56)
+    config.task.update(name="lookup", reward="mean_em", headline="success", objectives=4, chunk_tokens=56)
     config.agent.update(name="prune", calls="letters", memory_tokens=16, live_tokens=192, prune_every=1)
     config.agent.update(task_prompt="{question}", observation_prompt="{id}:{observation}", memory_prompt="!")
     config.algorithm.update(name="dcpo", problems=8, group_size=8, kl=0.0)
-    config.algorithm.update(anchor="direct", probe_prompt="{question}~{memory}", probe_tokens=9)
+    config.algorithm.update(probe_prompt="{question}~{memory}", probe_tokens=9)
     config.rollout.update(max_rows=128)
     config.learner.update(learning_rate=3e-4, warmup_steps=5, row_tokens=1024)
-    config.warm_start.update(steps=1500, problems=8, learning_rate=3e-3)
-    config.eval.update(every=20, problems=256, methods=("agent",))
+    config.warm_start.update(steps=800, problems=8, learning_rate=3e-3)
+    config.eval.update(every=20, problems=256, temperature=1.0, methods=("agent",))
 
 
 def _consolidate(config: Config) -> None:
     _default(config)
     config.task.update(reward="em", headline="mean_em", objectives=2, chunk_tokens=8)
     config.agent.update(name="consolidate", memory_tokens=68, observation_prompt="{observation}")
-    config.algorithm.update(name="mmpo", problems=16)
+    config.algorithm.update(name="mmpo", anchor="direct", problems=16)
     config.warm_start.update(problems=16)
     config.eval.update(lengths=(2, 8, 16))
 
