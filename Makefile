@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: run test lint faults benchmarks install
+.PHONY: run test lint faults benchmarks pods install
 
 run: $(READY)
 	$(BIN)/python -m mmpo_jax.train --config=configs/hotpot.py $(ARGS)
@@ -22,6 +22,12 @@ faults: $(READY)
 
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The TPU compiler is large, so it gets a folder of its own.
+pods: $(READY)
+	test -d $(VENV)/tpu || $(BIN)/python -m pip install --quiet --target $(VENV)/tpu --no-deps \
+		"$$($(BIN)/python -c 'from importlib.metadata import requires as r; print(next(n for n in r("jax") if "libtpu" in n).split(";")[0])')"
+	PYTHONPATH=$(VENV)/tpu JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(BIN)/python -m benchmarks.pods
 
 install: $(READY)
 

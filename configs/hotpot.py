@@ -70,6 +70,7 @@ def _paper_7b(config: Config) -> None:
     config.task.update(documents=200, chunk_tokens=5000, reward="em", headline="sub_em")
     config.agent.update(layout="paper", memory_tokens=1024, answer_tokens=1024)
     config.algorithm.update(problems=128, group_size=16, mini_batches=16, probe_tokens=128)
+    config.rollout.max_rows = 48
     config.learner.update(learning_rate=1e-6, warmup_steps=20, row_tokens=16384)
     config.eval.update(temperature=0.7, top_p=0.95, yarn_factor=4.0, lengths=tuple(50 << n for n in range(10)))
 
@@ -77,6 +78,7 @@ def _paper_7b(config: Config) -> None:
 def _paper_14b(config: Config) -> None:
     _paper_7b(config)
     config.model.name = "Qwen/Qwen2.5-14B-Instruct"
+    config.mesh.tensor = 8
     config.algorithm.problems = 256
 
 

@@ -12,6 +12,7 @@ __all__ = [
     "evaluation",
     "kernels",
     "models",
+    "planning",
     "rollout",
     "runs",
     "scoring",

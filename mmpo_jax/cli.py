@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.errors import Interrupted, UserError
+from mmpo_jax.runs.cluster import joined
 from mmpo_jax.runs.settings import run_config
 
 _OVERRIDE = "--config."
@@ -56,12 +57,13 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
 
 
 @contextlib.contextmanager
-def command() -> Iterator[None]:
-    """Ends a user's mistake with its message and status 2, and no traceback."""
+def command(*, on_hosts: bool = False) -> Iterator[None]:
+    """Ends a user's mistake with its message and status 2, and no traceback. `on_hosts` allows a launcher."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        yield
+        with joined(allowed=on_hosts):
+            yield
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

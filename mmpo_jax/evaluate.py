@@ -10,7 +10,7 @@ from mmpo_jax.runs.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.command():
+    with cli.command(on_hosts=True):
         configs, out = cli.parse_scoring("evaluate", __doc__, argv)
         from mmpo_jax.evaluation import evaluate, tables
 

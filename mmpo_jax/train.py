@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.make_parser("train", __doc__)
     cli.add_config(parser)
     parser.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME-HASH, from the config)")
-    with cli.command():
+    with cli.command(on_hosts=True):
         flags, overrides = cli.parse(parser, argv)
         config = load_config(flags.config, overrides)
         from mmpo_jax.training import train  # JAX is slow to import, so the flags are checked first

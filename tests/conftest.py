@@ -4,7 +4,7 @@ import pathlib
 import pytest
 
 # Set before JAX starts, and inherited by the commands that tests launch.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 # Most tests spend their time compiling. Those that spend it computing use the `optimised` fixture.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")

@@ -26,6 +26,7 @@ _DEFAULTS = {
         "dtype": "float32",
         "lora_rank": 0,
         "remat": False,
+        "attention": "auto",
         "context": 0,
         "tiny": {"layers": 2, "width": 64, "heads": 4, "kv_heads": 2},
     },
@@ -113,6 +114,7 @@ _CHOICES = {
     "agent.calls": ("auto", "json", "brackets", "letters"),
     "agent.pruning": ("learned", "none", "window", "scheduled"),
     "algorithm.name": ("mmpo", "grpo", "memagent", "dcpo"),
+    "model.attention": ("auto", "portable", "pallas"),
     "model.dtype": ("float32", "bfloat16"),
     "task.source": ("hotpotqa", "generated"),
 }

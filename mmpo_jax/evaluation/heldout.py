@@ -26,8 +26,8 @@ def heldout_problems(task: Task, count: int, start: int = 0) -> list[Problem]:
     return [task.problem("eval", index, np.random.default_rng(index)) for index in order]
 
 
-def score(task: Task, episode: Episode) -> None:
-    episode.scores = {name: float(value) for name, value in task.score(episode).items()}
+def scores(task: Task, episode: Episode) -> dict[str, float]:
+    return {name: float(value) for name, value in task.score(episode).items()}
 
 
 def means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:

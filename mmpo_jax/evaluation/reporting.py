@@ -10,13 +10,14 @@ from typing import Any
 
 import jinja2
 
+from mmpo_jax import hosts
 from mmpo_jax.config.schema import flatten, length_unit
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import comparison, tables
 from mmpo_jax.evaluation.comparison import Arms, Row, SavedRun
 from mmpo_jax.evaluation.plots import Chart, chart
 from mmpo_jax.runs import trajectories
-from mmpo_jax.runs.files import write_text
+from mmpo_jax.runs.files import as_path, write_text
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.terminal import GENERATED
 
@@ -30,13 +31,14 @@ _CURVES = {
 _RECENT_STEPS, _SHOWN_EPISODES, _SUCCESS = 20, 16, 0.5
 
 
+@hosts.once
 def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> pathlib.Path:
     """Writes to `out`, or else to report.html: in the run if there is one, in the current folder if several."""
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
-    folders = list({(path := pathlib.Path(run).expanduser()).resolve(): path for run in named}.values())
+    folders = list({(path := as_path(run)).resolve(): path for run in named}.values())
     if not folders:
         raise UserError("There is no run to report. Name at least one run folder.")
-    page = pathlib.Path(out or (folders[0] if len(folders) == 1 else pathlib.Path()) / "report.html").expanduser()
+    page = as_path(out or (folders[0] if len(folders) == 1 else pathlib.Path()) / "report.html")
     if page.suffix not in (".html", ".htm"):
         raise UserError(f"The report would overwrite or be saved as {page}. Give --out a name that ends in .html.")
     saved = list(map(comparison.load_run, folders))

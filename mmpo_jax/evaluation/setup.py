@@ -1,11 +1,13 @@
 """A policy together with its task: what training, evaluation and the probe all start from."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from mmpo_jax import hosts
 from mmpo_jax.config import Config, resolve
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError, suggest
@@ -61,9 +63,9 @@ class Setup(Policy):
         seconds = self.config.rollout.act_seconds
         audit = self.config.audit and any(isinstance(problem, Mission) for problem in problems)
         groups = run_episodes(self.agent, problems, backend, sampling, act_seconds=seconds, audit=audit, **options)
-        for group in groups:
-            for episode in group:
-                heldout.score(self.task, episode)
+        scored = hosts.spread(lambda group: [heldout.scores(self.task, episode) for episode in group], groups)
+        for episode, scores in zip(itertools.chain(*groups), itertools.chain(*scored), strict=True):
+            episode.scores = scores
         return groups
 
     def play_heldout(

@@ -11,6 +11,8 @@ Array = jax.Array
 HostArray = np.ndarray
 Scalar = Annotated[Array, ""]
 
+MASKED = -1e30  # finite, so that a masked logit times its zero probability is zero
+
 
 def vary_alike(*arrays: Array) -> tuple[Array, ...]:
     """The same values, each marked as varying over every `shard_map` axis that any of them varies over.

@@ -13,9 +13,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import sequential_vmap
 
-from mmpo_jax.kernels.arrays import Array, vary_alike
-
-_MASKED = -1e30
+from mmpo_jax.kernels.arrays import MASKED, Array, vary_alike
 
 
 def segment_mask(subtree_end: Annotated[Array, "T"]) -> Annotated[Array, "T T"]:
@@ -36,11 +34,15 @@ def forest_attention(
     v: Annotated[Array, "T K D"],
     subtree_end: Annotated[Array, "T"],
     *,
-    block_size: int = 256,
+    block_size: int | None = None,
+    kernel: str = "auto",
+    interpret: bool = False,
 ) -> Annotated[Array, "T H D"]:
     """`softmax(q k / sqrt(D)) v` under `segment_mask(subtree_end)`. Head `h` reads key head `h // (H / K)`.
 
     Time follows the number of non-empty blocks and memory the number of tokens, forward and backward.
+    `kernel` is `portable`, `tpu` or `gpu`; `auto` is `tpu` on a TPU, and else `portable`. The two Pallas kernels run
+    anywhere with `interpret`, and keep bfloat16 operands as they are.
 
     >>> v = jnp.array([0.0, 2.0, 4.0]).reshape(3, 1, 1)
     >>> forest_attention(0 * v, 0 * v, v, jnp.array([3, 2, 3])).ravel().tolist()
@@ -51,7 +53,16 @@ def forest_attention(
     chex.assert_shape([k, v], (length, kv_heads, width))
     chex.assert_shape(subtree_end, (length,))
     chex.assert_is_divisible(heads, kv_heads)
-    size = max(1, min(block_size, length))
+    if kernel not in ("auto", "portable", "tpu", "gpu"):
+        raise ValueError(f"kernel is {kernel!r}, and not auto, portable, tpu or gpu")
+    if kernel == "auto":
+        kernel = "tpu" if jax.default_backend() == "tpu" else "portable"
+    if kernel != "portable":
+        from mmpo_jax.kernels.pallas.attention import attend
+
+        return attend(q, k, v, subtree_end, kernel, block_size, interpret)
+    # Narrow heads have little product to gain from large blocks, and much masking to lose.
+    size = max(1, min(block_size or min(256, 4 * width), length))
     blocks = -(-length // size)
 
     def to_blocks(array: Annotated[Array, "T KG D"]) -> Annotated[Array, "N K GB D"]:
@@ -70,7 +81,7 @@ def _scores(
     size = ends.shape[0]
     queries = (row * size + jnp.arange(q.shape[1]) % size)[:, None]
     visible = (column * size + jnp.arange(size) <= queries) & (queries < ends)
-    return jnp.where(visible, jnp.einsum("kqd,ksd->kqs", q, k), _MASKED)
+    return jnp.where(visible, jnp.einsum("kqd,ksd->kqs", q, k), MASKED)
 
 
 def _stops(ends: Annotated[Array, "N B"]) -> Annotated[Array, "N"]:
@@ -97,7 +108,7 @@ def _forward(q: Array, k: Array, v: Array, ends: Array) -> tuple[Array, Array]:
             return new_peak, decay * mass + weights.sum(-1, keepdims=True), decay * out + weights @ v[column]
 
         zero = jnp.zeros_like(queries[..., :1])
-        peak, mass, out = lax.fori_loop(0, seen.sum(), add_keys, (zero + _MASKED, zero, jnp.zeros_like(queries)))
+        peak, mass, out = lax.fori_loop(0, seen.sum(), add_keys, (zero + MASKED, zero, jnp.zeros_like(queries)))
         return out / mass, peak + jnp.log(mass)
 
     return lax.map(query_block, blocks)

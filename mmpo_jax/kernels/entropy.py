@@ -1,6 +1,7 @@
 """Entropies and log-probabilities over a vocabulary."""
 
 import functools
+from collections.abc import Hashable
 from typing import Annotated
 
 import chex
@@ -8,10 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mmpo_jax.kernels.arrays import Array, vary_alike
-
-# Finite, so that a masked logit times its zero probability is zero.
-_MASKED = -1e30
+from mmpo_jax.kernels.arrays import MASKED, Array, vary_alike
 
 
 def token_entropy(logits: Annotated[Array, "... V"]) -> Annotated[Array, "..."]:
@@ -21,7 +19,7 @@ def token_entropy(logits: Annotated[Array, "... V"]) -> Annotated[Array, "..."]:
     0.6931
     """
     logits = jnp.asarray(logits, jnp.float32)
-    logprobs = jax.nn.log_softmax(jnp.where(jnp.isneginf(logits), _MASKED, logits))
+    logprobs = jax.nn.log_softmax(jnp.where(jnp.isneginf(logits), MASKED, logits))
     return -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)
 
 
@@ -44,10 +42,12 @@ def logprobs_and_entropy(
     temperature: float | Array = 1.0,
     *,
     chunk_size: int = 2048,
+    axis_name: Hashable | None = None,
 ) -> tuple[Annotated[Array, "N"], Annotated[Array, "N"]]:
     """Each target's log-probability, and the entropy, under `softmax(hidden @ unembed.T / temperature)`.
 
     The vocabulary is visited `chunk_size` entries at a time, forward and backward, so no `[N, V]` array exists.
+    With `axis_name`, `unembed` is this device's equal part of a vocabulary that is split over that axis, in order.
 
     >>> logprob, entropy = logprobs_and_entropy(jnp.zeros((1, 3)), jnp.ones((4, 3)), jnp.array([2]))
     >>> round(float(logprob[0]), 4), round(float(entropy[0]), 4)
@@ -57,7 +57,10 @@ def logprobs_and_entropy(
     chex.assert_rank([hidden, unembed, targets], [2, 2, 1])
     chex.assert_shape(hidden, (targets.shape[0], unembed.shape[1]))
     chunk_size = min(chunk_size, -(-unembed.shape[0] // 2))
-    return _chunked(chunk_size, *vary_alike(hidden / temperature, unembed, targets))
+    if axis_name is not None:
+        targets -= lax.axis_index(axis_name) * len(unembed)
+        targets = jnp.where(targets < len(unembed), targets, -1)
+    return _chunked(chunk_size, axis_name, *vary_alike(hidden / temperature, unembed, targets))
 
 
 def _chunk(
@@ -67,10 +70,12 @@ def _chunk(
     start = jnp.minimum(index * size, unembed.shape[0] - size)
     ids = start + jnp.arange(size)
     weights = lax.dynamic_slice_in_dim(unembed, start, size).astype(jnp.float32)
-    return ids, weights, jnp.where(ids >= index * size, hidden @ weights.T, _MASKED)
+    return ids, weights, jnp.where(ids >= index * size, hidden @ weights.T, MASKED)
 
 
-def _forward(size: int, hidden: Array, unembed: Array, targets: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+def _forward(
+    size: int, axis_name: Hashable | None, hidden: Array, unembed: Array, targets: Array
+) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
     def add_chunk(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         # `moment` is sum(exp(x - peak) * (x - peak)): centring on the peak keeps small entropies accurate.
         peak, mass, moment, picked = carry
@@ -84,13 +89,20 @@ def _forward(size: int, hidden: Array, unembed: Array, targets: Array) -> tuple[
 
     zero = jnp.zeros_like(targets, jnp.float32)
     chunks = -(-unembed.shape[0] // size)
-    peak, mass, moment, picked = lax.fori_loop(0, chunks, add_chunk, (zero + _MASKED, zero, zero, zero))
+    peak, mass, moment, picked = lax.fori_loop(0, chunks, add_chunk, (zero + MASKED, zero, zero, zero))
+    if axis_name is not None:
+        below = peak - (peak := lax.pmax(peak, axis_name))
+        mass, moment, picked = lax.psum(
+            (jnp.exp(below) * mass, jnp.exp(below) * (moment + mass * below), picked), axis_name
+        )
     log_mass = jnp.log(mass)
     entropy = log_mass - moment / mass
     return (picked - peak - log_mass, entropy), (hidden, unembed, targets, peak + log_mass, entropy)
 
 
-def _backward(size: int, saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array, Array, None]:
+def _backward(
+    size: int, axis_name: Hashable | None, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
+) -> tuple[Array, Array, None]:
     hidden, unembed, targets, log_total, entropy = saved
     d_logprob, d_entropy = (cotangent[:, None] for cotangent in cotangents)
 
@@ -109,9 +121,11 @@ def _backward(size: int, saved: tuple[Array, ...], cotangents: tuple[Array, Arra
     return d_hidden, d_unembed, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(size: int, hidden: Array, unembed: Array, targets: Array) -> tuple[Array, Array]:
-    return _forward(size, hidden, unembed, targets)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(
+    size: int, axis_name: Hashable | None, hidden: Array, unembed: Array, targets: Array
+) -> tuple[Array, Array]:
+    return _forward(size, axis_name, hidden, unembed, targets)[0]
 
 
 _chunked.defvjp(_forward, _backward)

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from mmpo_jax.kernels import forest_attention
 from mmpo_jax.kernels.arrays import Array
 from mmpo_jax.models.architecture import Architecture
 from mmpo_jax.models.rope import Rotation, rotate
-from mmpo_jax.models.sharding import ROWS, on
+from mmpo_jax.models.sharding import AXES, BY_HEAD, BY_ROW, ROWS, constrain, like_weights, on_each_shard
 from mmpo_jax.models.weights import Tree, describe, initialise
 
 # (queries [..., H, D], keys [..., K, D], values [..., K, D]) -> (output [..., H, D], whatever the caller keeps)
@@ -61,6 +62,27 @@ def layer(
     return x, kept
 
 
+def sharded_layer(
+    architecture: Architecture,
+    mesh: Mesh,
+    weights: Tree,
+    x: Annotated[Array, "N W"],
+    rotation: Rotation,
+    attend: Attend,
+) -> tuple[Annotated[Array, "N W"], Any]:
+    """Gathers the weights and pins the tokens to their shard. Left to choose, the compiler does the reverse."""
+    if mesh.size == 1:
+        return layer(architecture, weights, x, rotation, attend)
+
+    def pinned(x: Array, matrix: Array) -> Array:
+        by_row = P(ROWS, P.UNCONSTRAINED)
+        return constrain(mesh, by_row, linear(constrain(mesh, by_row, x), matrix))
+
+    narrow = {name: weight.astype(x.dtype) if weight.ndim == 2 else weight for name, weight in weights.items()}
+    gathered = like_weights(architecture, mesh, like_weights(architecture, mesh, narrow), whole_over="fsdp")
+    return layer(architecture, gathered, x, rotation, attend, pinned)
+
+
 def layer_weights(variables: Tree) -> Tree:
     """The layers' stacked weights, with their adapters if there are any."""
     return {**variables["params"]["layers"], **variables.get("lora", {})}
@@ -70,6 +92,16 @@ def unembedding(variables: Tree) -> Annotated[Array, "V W"]:
     return variables["params"].get("head", variables["params"]["embed"])
 
 
+def embed(mesh: Mesh, table: Annotated[Array, "V W"], tokens: Annotated[Array, "B T"]) -> Annotated[Array, "B T W"]:
+    def look_up(part: Array, tokens: Array) -> Array:
+        own = tokens - jax.lax.axis_index("tensor") * len(part)
+        return jax.lax.psum(jnp.where(((own >= 0) & (own < len(part)))[..., None], part[own], 0), "tensor")
+
+    return (
+        on_each_shard(mesh, look_up, (P("tensor"), BY_ROW), BY_ROW)(table, tokens) if mesh.size > 1 else table[tokens]
+    )
+
+
 class Decoder(nn.Module):
     """`apply(params, ids)` gives float32 logits. Weights of any precision are cast to `dtype` as they are used."""
 
@@ -77,6 +109,12 @@ class Decoder(nn.Module):
     mesh: Mesh
     dtype: str = "float32"
     remat: bool = False  # recompute each layer in the backward pass instead of storing its products
+    attention: str = "auto"  # or portable, or pallas
+    compiled_for: str = ""  # a platform other than the mesh's own
+
+    @property
+    def platform(self) -> str:
+        return self.compiled_for or self.mesh.devices.flat[0].platform
 
     def setup(self) -> None:
         self.weights = {
@@ -100,22 +138,22 @@ class Decoder(nn.Module):
         """The final hidden states of B forests, and every layer's keys and values."""
         architecture, mesh = self.architecture, self.mesh
         rotation = architecture.rope.rotation(positions.ravel(), architecture.head_width)
-        # Narrow heads have little product to gain from large blocks, and much masking to lose.
-        attention = jax.vmap(functools.partial(forest_attention, block_size=min(256, 4 * architecture.head_width)))
-        if mesh.size > 1:
-            heads, rows = on(mesh, ROWS, None, "tensor").spec, on(mesh, ROWS).spec
-            attention = jax.shard_map(attention, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads)
+        # The GPU's kernel has never been compiled for a card, so it must be asked for.
+        pallas = self.attention == "pallas" or (self.attention == "auto" and self.platform == "tpu")
+        attention = jax.vmap(functools.partial(forest_attention, kernel=self.platform if pallas else "portable"))
+        attention = on_each_shard(mesh, attention, (BY_HEAD, BY_HEAD, BY_HEAD, BY_ROW), BY_HEAD)
 
         def attend(q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, Array]]:
             q, k, v = (array.reshape(*tokens.shape, *array.shape[1:]) for array in (q, k, v))
             return attention(q, k, v, subtree_end), (k, v)
 
         def step(x: Array, weights: Tree) -> tuple[Array, tuple[Array, Array]]:
-            if mesh.size > 1:
-                x = jax.lax.with_sharding_constraint(x, on(mesh, ROWS))
-            return layer(architecture, weights, x, rotation, attend)
+            x, kept = sharded_layer(architecture, mesh, weights, x, rotation, attend)
+            return constrain(mesh, P(AXES), x), kept  # what is stored for the backward pass is split every way
 
-        x = self.weights["embed"][tokens.ravel()].astype(self.dtype)
+        x = constrain(
+            mesh, P(AXES), embed(mesh, self.weights["embed"], tokens).reshape(tokens.size, -1).astype(self.dtype)
+        )
         stacked = layer_weights({**self.variables, "params": self.weights})
         # Whatever is not a matrix product is cheaper to compute again than to store.
         stored = jax.checkpoint_policies.save_only_these_names(

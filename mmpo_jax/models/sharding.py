@@ -1,23 +1,47 @@
 """The (data, fsdp, tensor) mesh, and how arrays lie on it."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
 from mmpo_jax.kernels.arrays import Array
 from mmpo_jax.models.architecture import Architecture
 from mmpo_jax.models.weights import Tree, describe, describe_lora, initialise
 
 ROWS = ("data", "fsdp")  # the axes that split a batch
+AXES = (*ROWS, "tensor")
+
+WHOLE, BY_ROW = P(), P(ROWS)
+BY_HEAD = P(ROWS, None, "tensor")  # [B, T, H, D]
 
 
-def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Mesh:
+def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1, *, devices: Sequence[Any] = ()) -> Mesh:
     """A mesh over the first `data * fsdp * tensor` devices. One size may be -1, to take all that are left."""
-    sizes, available = [data, fsdp, tensor], jax.device_count()
+    devices = devices or jax.devices()
+    sizes = mesh_sizes(len(devices), data, fsdp, tensor)
+    if jax.process_count() != hosts.count():
+        raise UserError("This TPU slice has several hosts. Start them with launch/tpu.sh, or set MMPO_COORDINATOR=tpu.")
+    if hosts.count() > 1 and math.prod(sizes) < len(devices):
+        raise UserError(
+            f"The mesh has {math.prod(sizes)} of the {len(devices)} devices, and with several processes it needs all. "
+            "Set mesh.data or mesh.fsdp to -1."
+        )
+    used = np.array(devices[: math.prod(sizes)])
+    if len(used) == len(devices):  # only a whole slice has a layout that follows its links
+        used = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    return Mesh(used.reshape(sizes), AXES, (AxisType.Auto,) * 3)
+
+
+def mesh_sizes(available: int, data: int, fsdp: int, tensor: int) -> list[int]:
+    sizes = [data, fsdp, tensor]
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = max(1, available // -math.prod(sizes))
     if min(sizes) < 1 or math.prod(sizes) > available:
@@ -25,8 +49,7 @@ def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Mesh:
             f"mesh.data={data}, mesh.fsdp={fsdp} and mesh.tensor={tensor} do not fit the {available} device(s) here. "
             "Give positive sizes whose product is at most that; one of them may be -1."
         )
-    devices = jax.devices()[: math.prod(sizes)]
-    return jax.make_mesh(tuple(sizes), (*ROWS, "tensor"), (AxisType.Auto,) * 3, devices=devices)
+    return sizes
 
 
 def row_shards(mesh: Mesh) -> int:
@@ -37,16 +60,34 @@ def on(mesh: Mesh, *axes: str | tuple[str, ...] | None) -> NamedSharding:
     return NamedSharding(mesh, P(*axes))
 
 
-def like_weights(architecture: Architecture, mesh: Mesh, tree: Any) -> Any:
-    """Shards each array as the weight whose name it has: weights, gradients, moments. Others are replicated."""
+def constrain(mesh: Mesh, spec: P, tree: Any) -> Any:
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, spec)) if mesh.size > 1 else tree
+
+
+def on_each_shard(mesh: Mesh, function: Callable[..., Any], inputs: tuple[P, ...], outputs: Any) -> Callable[..., Any]:
+    """Runs `function` on each device's own part, where the compiler would gather the whole."""
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs) if mesh.size > 1 else function
+
+
+def weight_shardings(architecture: Architecture, mesh: Mesh, tree: Any, *, whole_over: str = "") -> Any:
+    """Each array lies as the weight, or the layer of it, whose name it has: gradients and moments too.
+
+    Others are replicated.
+    """
     weights = describe(architecture)
-    by_name = {**weights, **weights["layers"], **describe_lora(architecture, rank=1)}
+    by_name = {"head": weights["embed"], **weights, **weights["layers"], **describe_lora(architecture, rank=1)}
 
-    def place(path: tuple[Any, ...], array: Array) -> Array:
+    def sharding(path: tuple[Any, ...], array: Array) -> NamedSharding:
         weight = by_name.get(getattr(path[-1], "key", ""))
-        return jax.lax.with_sharding_constraint(array, on(mesh, *(weight.axes if weight else ())))
+        return on(
+            mesh, *(None if axis == whole_over else axis for axis in (weight.axes[-array.ndim :] if weight else ()))
+        )
 
-    return jax.tree.map_with_path(place, tree)
+    return jax.tree.map_with_path(sharding, tree)
+
+
+def like_weights(architecture: Architecture, mesh: Mesh, tree: Any, *, whole_over: str = "") -> Any:
+    return jax.lax.with_sharding_constraint(tree, weight_shardings(architecture, mesh, tree, whole_over=whole_over))
 
 
 def initialise_on(architecture: Architecture, mesh: Mesh, key: Array, description: Tree) -> Tree:
@@ -64,5 +105,6 @@ def check_divisible(architecture: Architecture, mesh: Mesh) -> None:
     ]:
         if size % mesh.shape[axis]:
             raise UserError(
-                f"mesh.{axis}={mesh.shape[axis]} does not divide the model's {what} ({size}). Use a divisor."
+                f"mesh.{axis}={mesh.shape[axis]} does not divide the model's {what} ({size}). Use a divisor, "
+                "and give the other devices to mesh.data."
             )

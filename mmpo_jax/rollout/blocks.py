@@ -1,12 +1,12 @@
 """Plans a round on the host: which calls share a prefix, and the shape of the pool that decodes them."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Annotated, NamedTuple
 
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.kernels.forest import shared_length
-from mmpo_jax.rollout.episodes import CallRecord
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Request:
     group: Hashable = None  # requests of one group store their common prefix once; None shares nothing
     stop: Sequence[str] = ()
     choices: Sequence[str] = ()
-    extends: CallRecord | None = None  # the call before, if this one only appends to its messages
+    extends: tuple[int, ...] | None = None  # the seed of the call before, if this one only appends to its messages
 
 
 class Block(NamedTuple):
@@ -32,12 +32,17 @@ class PoolShape(NamedTuple):
     rows: int  # in each block
     shared: int  # cache slots of a block's prefix
     own: int  # cache slots of a row: the rest of its prompt, and its reply
+    reply: int  # the most tokens that a row samples
 
 
 def bucket(size: int, smallest: int = 1, steps: int = 1) -> int:
     """Rounds up to a ladder with `steps` rungs for each doubling, which bounds the number of compiled shapes."""
     rung = max(smallest, (1 << max(size - 1, 0).bit_length()) // (2 * steps), 1)
     return max(1, -(-size // rung)) * rung
+
+
+def row_rung(length: int) -> int:
+    return bucket(length, 128, steps=4)
 
 
 def plan(requests: Sequence[Request], max_rows: int, shards: int) -> tuple[list[Block], PoolShape]:
@@ -60,7 +65,17 @@ def plan(requests: Sequence[Request], max_rows: int, shards: int) -> tuple[list[
         rows=rows,
         shared=bucket(max(block.shared for block in blocks), 32, steps=4),
         own=bucket(own, 32, steps=2),
+        reply=bucket(max(request.max_tokens for request in requests), 32),
     )
+
+
+def admit(blocks: Sequence[Block], homes: Sequence[int | None], free: Sequence[int], each: int) -> dict[int, Block]:
+    """A free place for each block, of `each` on a shard: on its home shard if it can, or else on the emptiest."""
+    by_shard = {shard: list(places) for shard, places in itertools.groupby(free, lambda place: place // each)}
+    admitted = {}
+    for block, home in sorted(zip(blocks, homes, strict=True), key=lambda pair: pair[1] is None):
+        admitted[(by_shard.get(-1 if home is None else home) or max(by_shard.values(), key=len)).pop(0)] = block
+    return admitted
 
 
 def _block(requests: Sequence[Request], members: list[int]) -> Block:

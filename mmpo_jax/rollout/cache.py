@@ -1,15 +1,19 @@
 """The KV cache of B blocks of R rows. A block's prefix is stored once; each row stores only what follows it."""
 
+import functools
 from typing import Annotated, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
-from mmpo_jax.kernels.arrays import Array
+from mmpo_jax.kernels.arrays import MASKED, Array
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import ROWS, on
 from mmpo_jax.rollout.blocks import PoolShape
 
-MASKED = -1e30
+CACHED = P(ROWS, "tensor")  # a block lies whole on one shard, split only by head
+PREFILLED = P(None, ROWS, None, "tensor")
 
 
 class LayerCache(NamedTuple):
@@ -21,25 +25,27 @@ class LayerCache(NamedTuple):
     own_values: Annotated[Array, "B K R S D"]
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def empty_cache(model: Decoder, shape: PoolShape) -> list[LayerCache]:
-    a, sharding = model.architecture, on(model.mesh, ROWS, "tensor")
+    a = model.architecture
     shared = shape.blocks, a.kv_heads, shape.shared, a.head_width
     own = shape.blocks, a.kv_heads, shape.rows, shape.own, a.head_width
     sizes = (*shared[:-2], a.head_width, shape.shared), shared, (*own[:-2], a.head_width, shape.own), own
-    return [LayerCache(*(jnp.zeros(size, model.dtype, device=sharding) for size in sizes)) for _ in range(a.layers)]
+    caches = [LayerCache(*(jnp.zeros(size, model.dtype) for size in sizes)) for _ in range(a.layers)]
+    return jax.lax.with_sharding_constraint(caches, on(model.mesh, *CACHED))
 
 
 def store(
     cache: LayerCache,
-    keys_and_values: tuple[Annotated[Array, "L N T K D"], Annotated[Array, "L N T K D"]],
+    keys_and_values: tuple[Annotated[Array, "L 1 T K D"], Annotated[Array, "L 1 T K D"]],
     layer: Annotated[Array, ""],
     shared_source: Annotated[Array, "B P"],
     own_source: Annotated[Array, "B R S"],
 ) -> LayerCache:
-    """Copies one layer's prefilled slots, numbered across the N forests, to their places. -1 changes nothing."""
+    """Copies one layer's prefilled slots, on one shard, to their places. -1 changes nothing."""
 
     def copy(old: Array, prefilled: Array, source: Array) -> Array:
-        slots = prefilled[layer].reshape(-1, *prefilled.shape[-2:])
+        slots = prefilled[layer, 0]
         return jnp.where(source[:, None, ..., None] >= 0, jnp.moveaxis(slots[source], -2, 1), old)
 
     keys, values = keys_and_values

@@ -8,18 +8,17 @@ from typing import Annotated
 import jax
 import numpy as np
 
-from mmpo_jax.kernels import pack
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import Tree
-from mmpo_jax.rollout.blocks import Block, PoolShape, Request, plan
+from mmpo_jax.rollout.blocks import Block, PoolShape, Request, admit, plan
 from mmpo_jax.rollout.cache import empty_cache
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.decode import Cursors, decode, rollout_copy
 from mmpo_jax.rollout.episodes import CallRecord
 from mmpo_jax.rollout.prefill import prefill
-from mmpo_jax.rollout.rescoring import micro_batches, score_rows
+from mmpo_jax.rollout.rescoring import micro_batches, pack_evenly, score_rows
 from mmpo_jax.rollout.reuse import Pool, Seat
 from mmpo_jax.rollout.sampling import Sampling
 
@@ -28,7 +27,10 @@ _STOP_STRING_STEPS = 16
 
 
 class Engine:
-    """Samples from one set of weights. Compiled programs outlive it, so make a new one when the weights change."""
+    """Samples from one set of weights. Compiled programs outlive it, so make a new one when the weights change.
+
+    With several hosts, each gives it the same requests and gets all replies.
+    """
 
     def __init__(
         self,
@@ -55,17 +57,22 @@ class Engine:
         return [records[index] for index in range(len(requests))]
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
-        blocks, shape = plan(requests, self.max_rows, row_shards(self.model.mesh))
+        blocks, shape = plan(requests, self.max_rows, shards := row_shards(self.model.mesh))
+        each = shape.blocks // shards
         # The last pool is freed before the next is made, unless a call goes on from it.
         earlier = self._pool if self._pool and any(r.extends in self._pool.seats for r in requests) else None
         self._pool, last_seated = None, dict[int, Block]()
         waiting, seated = collections.deque(blocks), dict[int, Block]()
-        caches, cursors = empty_cache(self.model, shape), _idle_cursors(shape)
+        caches, cursors = empty_cache(self.model, shape), idle_cursors(shape)
         max_steps = _STOP_STRING_STEPS if any(request.stop for request in requests) else shape.own
         records: dict[int, CallRecord] = {}
         while waiting or seated:
             free = [place for place in range(shape.blocks) if place not in seated]
-            if admitted := {place: waiting.popleft() for place in free[: len(waiting)]}:
+            if coming := [waiting.popleft() for _ in free[: len(waiting)]]:
+                homes = [
+                    earlier.home(requests[index] for index in block.members) if earlier else None for block in coming
+                ]
+                admitted = admit(coming, homes, free, each)
                 caches = prefill(
                     self.model, self.variables, caches, shape, requests, admitted, self.row_tokens, earlier
                 )
@@ -96,8 +103,10 @@ class Engine:
                         cursors.running[place, row] = False
                 if not cursors.running[place].any():
                     del seated[place]
-        seats: dict[CallRecord | None, Seat] = {
-            records[index]: Seat(place, row, block.shared, _cached(requests[index], records[index]))
+        seats: dict[tuple[int, ...] | None, Seat] = {
+            requests[index].seed: Seat(
+                *divmod(place, each), row, block.shared, _cached(requests[index], records[index])
+            )
             for place, block in last_seated.items()
             for row, index in enumerate(block.members)
         }
@@ -126,9 +135,9 @@ class Engine:
         """Draws among the choices by the probability of writing each and then stopping."""
         prompts = [request.prompt for request in requests for _ in request.choices]
         replies = [self.codec.encode_reply(choice) for request in requests for choice in request.choices]
-        longest = max(len(prompt) + len(reply) for prompt, reply in zip(prompts, replies, strict=True))
+        shards = row_shards(self.model.mesh)
         scores: dict[int, tuple[HostArray, float]] = {}
-        for rows in micro_batches(pack(prompts, replies, max(self.row_tokens, longest)), row_shards(self.model.mesh)):
+        for rows in micro_batches(pack_evenly(prompts, replies, self.row_tokens, shards), shards):
             logprobs, entropy = jax.device_get(
                 score_rows(self.model, self.variables, rows, sampling.temperature or 1.0)
             )
@@ -153,8 +162,8 @@ def _cached(request: Request, record: CallRecord) -> Annotated[HostArray, "C"]:
     return np.concatenate([request.prompt, record.ids])[: len(request.prompt) - 1 + read]
 
 
-def _idle_cursors(shape: PoolShape) -> Cursors:
-    rows, slots = (shape.blocks, shape.rows), (shape.blocks, shape.rows, shape.own)
+def idle_cursors(shape: PoolShape) -> Cursors:
+    rows, slots = (shape.blocks, shape.rows), (shape.blocks, shape.rows, shape.reply)
     return Cursors(
         shared_length=np.zeros(shape.blocks, np.int32),
         start=np.zeros(rows, np.int32),

@@ -1,8 +1,9 @@
 """Fills the cache. Prompts run as a forest, so whatever they share, at any depth, is computed once."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import jax
 import numpy as np
@@ -11,11 +12,18 @@ from mmpo_jax.kernels.arrays import Array, HostArray
 from mmpo_jax.kernels.forest import fold, pad
 from mmpo_jax.kernels.packing import deal
 from mmpo_jax.models import Decoder
-from mmpo_jax.models.sharding import ROWS, on, row_shards
+from mmpo_jax.models.sharding import BY_ROW, ROWS, WHOLE, constrain, on, on_each_shard, row_shards
 from mmpo_jax.models.weights import Tree
-from mmpo_jax.rollout.blocks import Block, PoolShape, Request, bucket
-from mmpo_jax.rollout.cache import LayerCache, store
-from mmpo_jax.rollout.reuse import Pool, extend
+from mmpo_jax.rollout.blocks import Block, PoolShape, Request, row_rung
+from mmpo_jax.rollout.cache import CACHED, PREFILLED, LayerCache, store
+from mmpo_jax.rollout.reuse import KeysAndValues, Pool, extend
+
+
+class _Waiting(NamedTuple):
+    place: int
+    row: int
+    shared: int
+    request: Request
 
 
 def prefill(
@@ -28,41 +36,49 @@ def prefill(
     row_tokens: int,
     earlier: Pool | None = None,
 ) -> list[LayerCache]:
-    """Caches all but the last token of each prompt of the `admitted` blocks, which are keyed by their place."""
-    seats = [(place, row, block) for place, block in admitted.items() for row in range(len(block.members))]
-    asked = [requests[block.members[row]] for _, row, block in seats]
-    prompts = [request.prompt[:-1] for request in asked]
-    dealt, shards = deal(prompts, max(row_tokens, *map(len, prompts))), row_shards(model.mesh)
-    for first in range(0, len(dealt), shards):
-        shares = dealt[first : first + shards]
-        shares += [[]] * (shards - len(shares))
-        forests = [fold([prompts[index] for index in share]) for share in shares]
+    """Caches all but the last token of each prompt of the `admitted` blocks, each on the shard of its place."""
+    shards = row_shards(model.mesh)
+    seats: list[list[_Waiting]] = [[] for _ in range(shards)]
+    for place, block in admitted.items():
+        own = (_Waiting(place, row, block.shared, requests[index]) for row, index in enumerate(block.members))
+        seats[place * shards // shape.blocks] += own
+    for shares in itertools.zip_longest(*(_deal(own, row_tokens) for own in seats), fillvalue=list[_Waiting]()):
+        forests = [fold([seat.request.prompt[:-1] for seat in share]) for share in shares]
         if earlier:
-            prefilled = extend(model, variables, earlier, forests, [[asked[i] for i in share] for share in shares])
+            prefilled = extend(model, variables, earlier, forests, [[s.request for s in share] for share in shares])
         else:
-            length = bucket(max(len(forest.tokens) for forest in forests), 128, steps=4)
+            length = row_rung(max(len(forest.tokens) for forest in forests))
             padded = zip(*(pad(forest, length)[:3] for forest in forests), strict=True)
-            prefilled = _keys_and_values(model, variables, *map(np.stack, padded))
-        length = prefilled[0].shape[2]
+            prefilled = keys_and_values(model, variables, *map(np.stack, padded))
         shared_source = np.full((shape.blocks, shape.shared), -1, np.int32)
         own_source = np.full((shape.blocks, shape.rows, shape.own), -1, np.int32)
-        for number, (share, forest) in enumerate(zip(shares, forests, strict=True)):
-            for index, slots in zip(share, forest.slots, strict=True):
-                place, row, block = seats[index]
-                shared_source[place, : block.shared] = number * length + slots[: block.shared]
-                own_source[place, row, : len(slots) - block.shared] = number * length + slots[block.shared :]
-        caches = [
-            _store(model, cache, prefilled, np.int32(layer), shared_source, own_source)
-            for layer, cache in enumerate(caches)
-        ]
+        for share, forest in zip(shares, forests, strict=True):
+            for (place, row, shared, _), slots in zip(share, forest.slots, strict=True):
+                shared_source[place, :shared] = slots[:shared]
+                own_source[place, row, : len(slots) - shared] = slots[shared:]
+        sources = _spread(model, shared_source, own_source)
+        caches = [_store(model, cache, prefilled, np.int32(layer), *sources) for layer, cache in enumerate(caches)]
     return caches
 
 
+def _deal(seats: Sequence[_Waiting], row_tokens: int) -> list[list[_Waiting]]:
+    prompts = [seat.request.prompt[:-1] for seat in seats]
+    return [[seats[index] for index in share] for share in deal(prompts, max([row_tokens, *map(len, prompts)]))]
+
+
+def _spread(model: Decoder, *arrays: HostArray) -> list[Array]:
+    """Sends each shard its own rows, once for all layers."""
+    return [jax.make_array_from_callback(array.shape, on(model.mesh, ROWS), array.__getitem__) for array in arrays]
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _keys_and_values(model: Decoder, variables: Tree, *forests: Annotated[HostArray, "N T"]) -> Any:
-    return model.apply(variables, *forests, method="forest")[1]
+def keys_and_values(model: Decoder, variables: Tree, *forests: Annotated[HostArray, "N T"]) -> KeysAndValues:
+    return constrain(model.mesh, PREFILLED, model.apply(variables, *forests, method="forest")[1])
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _store(model: Decoder, cache: LayerCache, prefilled: tuple[Array, Array], *places: Array) -> LayerCache:
-    return jax.lax.with_sharding_constraint(store(cache, prefilled, *places), on(model.mesh, ROWS, "tensor"))
+def _store(model: Decoder, cache: LayerCache, prefilled: KeysAndValues, *places: Array) -> LayerCache:
+    cache = on_each_shard(model.mesh, store, (CACHED, PREFILLED, WHOLE, BY_ROW, BY_ROW), CACHED)(
+        cache, prefilled, *places
+    )
+    return jax.lax.with_sharding_constraint(cache, on(model.mesh, *CACHED))

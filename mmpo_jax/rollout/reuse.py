@@ -1,22 +1,21 @@
 """Prefill for turns that only append: what the last round's pool holds is read from it, and only the rest is run."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mmpo_jax.kernels.arrays import Array, HostArray
+from mmpo_jax.kernels.arrays import MASKED, Array, HostArray
 from mmpo_jax.kernels.forest import Forest, pad, shared_length
 from mmpo_jax.models import Decoder
-from mmpo_jax.models.decoder import layer, layer_weights
-from mmpo_jax.models.sharding import ROWS, on
+from mmpo_jax.models.decoder import embed, layer_weights, sharded_layer
+from mmpo_jax.models.sharding import BY_HEAD, BY_ROW, constrain, on_each_shard
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout.blocks import Request, bucket
-from mmpo_jax.rollout.cache import MASKED, LayerCache, fetch
-from mmpo_jax.rollout.episodes import CallRecord
+from mmpo_jax.rollout.cache import CACHED, PREFILLED, LayerCache, fetch
 
 KeysAndValues = tuple[Annotated[Array, "L N T K D"], Annotated[Array, "L N T K D"]]
 
@@ -24,7 +23,8 @@ _BLOCK = 64
 
 
 class Seat(NamedTuple):
-    place: int
+    shard: int
+    place: int  # on that shard
     row: int
     shared: int  # how many of its tokens lie in the block's prefix
     tokens: Annotated[HostArray, "C"]  # those whose keys and values are cached
@@ -34,7 +34,11 @@ class Pool(NamedTuple):
     """The cache as a round left it, and the calls that no later block put out of their place."""
 
     caches: list[LayerCache]
-    seats: Mapping[CallRecord | None, Seat]
+    seats: Mapping[tuple[int, ...] | None, Seat]  # by the seed of the call
+
+    def home(self, requests: Iterable[Request]) -> int | None:
+        """The shard that holds what these requests go on from."""
+        return next((seat.shard for request in requests if (seat := self.seats.get(request.extends))), None)
 
 
 def extend(
@@ -42,20 +46,22 @@ def extend(
 ) -> KeysAndValues:
     """The keys and values of N forests, which hold the prompts of `requests`. Padding is skipped, so rungs are few."""
     length = bucket(max(len(forest.tokens) for forest in forests), 4 * _BLOCK)
-    source = np.stack([_sources(pool, *both, length) for both in zip(forests, requests, strict=True)], axis=1)
+    source = np.stack([_sources(pool, n, forest, requests[n], length) for n, forest in enumerate(forests)], axis=1)
     fresh = [np.flatnonzero(source[0, n, : len(forest.tokens)] < 0) for n, forest in enumerate(forests)]
     count = bucket(max(map(len, fresh)), _BLOCK, steps=2)
     slots = np.stack([np.pad(some, (0, count - len(some)), constant_values=length) for some in fresh]).astype(np.int32)
     columns = [np.stack(column) for column in zip(*(pad(forest, length)[:3] for forest in forests), strict=True)]
-    keys, values = zip(*(_fetch(cache, *source) for cache in pool.caches), strict=True)
+    keys, values = zip(*(_fetch(model, cache, *source) for cache in pool.caches), strict=True)
     return _extend(model, variables, (jnp.stack(keys), jnp.stack(values)), slots, *columns)
 
 
-def _sources(pool: Pool, forest: Forest, requests: Sequence[Request], length: int) -> Annotated[HostArray, "3 T"]:
-    """Each slot's place, row and slot in the pool. The place is -1 if it is not there, and the row -1 in a prefix."""
+def _sources(
+    pool: Pool, shard: int, forest: Forest, requests: Sequence[Request], length: int
+) -> Annotated[HostArray, "3 T"]:
+    """Each slot's place, row and slot on the shard. The place is -1 if it is not there, and the row -1 in a prefix."""
     source = np.full((3, length), -1, np.int32)
     for request, slots in zip(requests, forest.slots, strict=True):
-        if seat := pool.seats.get(request.extends):
+        if (seat := pool.seats.get(request.extends)) and seat.shard == shard:
             depth = np.arange(shared_length(seat.tokens, request.prompt[:-1]))
             own = depth >= seat.shared
             source[:, slots[depth]] = (
@@ -66,7 +72,9 @@ def _sources(pool: Pool, forest: Forest, requests: Sequence[Request], length: in
     return source
 
 
-_fetch = jax.jit(fetch)
+@functools.partial(jax.jit, static_argnums=0)
+def _fetch(model: Decoder, cache: LayerCache, *source: Annotated[Array, "N T"]) -> tuple[Array, Array]:
+    return on_each_shard(model.mesh, fetch, (CACHED, BY_ROW, BY_ROW, BY_ROW), BY_HEAD)(cache, *source)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -83,23 +91,23 @@ def _extend(
     architecture, mesh, forests = model.architecture, model.mesh, jnp.arange(len(slots))[:, None]
     rotation = architecture.rope.rotation(positions[forests, slots].ravel(), architecture.head_width)
 
-    def attention(*arrays: Array) -> Array:
-        return jax.lax.map(lambda forest: _attention(*forest), arrays)
+    def attention(q: Array, new: Sequence[Array], old: Sequence[Array], slots: Array, ends: Array) -> tuple[Array, ...]:
+        rows = jnp.arange(len(slots))[:, None]
+        k, v = (known.at[rows, slots].set(fresh, mode="drop") for known, fresh in zip(old, new, strict=True))
+        return jax.lax.map(lambda forest: _attention(*forest), (q, k, v, slots, ends)), k, v
 
-    if mesh.size > 1:
-        heads, rows = on(mesh, ROWS, None, "tensor").spec, on(mesh, ROWS).spec
-        attention = jax.shard_map(attention, mesh=mesh, in_specs=(heads, heads, heads, rows, rows), out_specs=heads)
+    sharded = on_each_shard(mesh, attention, (BY_HEAD, BY_HEAD, BY_HEAD, BY_ROW, BY_ROW), BY_HEAD)
 
     def attend(old: Sequence[Array], *new: Array) -> tuple[Array, tuple[Array, Array]]:
         q, k, v = (array.reshape(*slots.shape, *array.shape[1:]) for array in new)
-        k, v = old[0].at[forests, slots].set(k, mode="drop"), old[1].at[forests, slots].set(v, mode="drop")
-        return attention(q, k, v, slots, subtree_end), (k, v)
+        out, k, v = sharded(q, (k, v), old, slots, subtree_end)
+        return out, (k, v)
 
     def step(x: Array, each: tuple[Tree, Sequence[Array]]) -> tuple[Array, tuple[Array, Array]]:
-        return layer(architecture, each[0], x, rotation, functools.partial(attend, each[1]))
+        return sharded_layer(architecture, mesh, each[0], x, rotation, functools.partial(attend, each[1]))
 
-    x = variables["params"]["embed"][tokens[forests, slots].ravel()].astype(model.dtype)
-    return jax.lax.scan(step, x, (layer_weights(variables), known))[1]
+    x = embed(mesh, variables["params"]["embed"], tokens[forests, slots]).reshape(slots.size, -1).astype(model.dtype)
+    return constrain(mesh, PREFILLED, jax.lax.scan(step, x, (layer_weights(variables), known))[1])
 
 
 def _attention(

@@ -1,12 +1,14 @@
 """Advances all episodes together: acts overlap, and each round of calls goes to the backend at once."""
 
 import dataclasses
+import itertools
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout.accounting import Usage, changes
 from mmpo_jax.rollout.blocks import Request
@@ -43,15 +45,17 @@ def run_episodes(
 
     Groups are numbered from `first_group`, so problems played in batches get the replies of one batch.
     With `take_turn`, each turn goes to it and not into its episode. With `audit`, each episode gets an audit log.
+    With several hosts, each is given all problems, plays its share of them, and gets all episodes.
     """
     groups = [
-        [_Running(agent(problem), Episode(problem), group, rollout, take_turn) for rollout in range(group_size)]
-        for group, problem in enumerate(problems, first_group)
+        [_Running(agent(p), Episode(p), first_group + group, rollout, take_turn) for rollout in range(group_size)]
+        for group in hosts.share(len(problems))
+        for p in [problems[group]]
     ]
     episodes = [running for group in groups for running in group]
     for running in episodes:
         running.advance()
-    while any(running.waiting_for for running in episodes):
+    while any(hosts.gather(any(running.waiting_for for running in episodes))):
         before_round()
         _run_acts(episodes, act_seconds)
         asking = []
@@ -59,19 +63,23 @@ def run_episodes(
             if isinstance(call := running.waiting_for, Call):
                 call_seed = (*seed, running.group, running.rollout, running.usage.calls)
                 prompt = backend.codec.encode(call.messages, call.tools)
-                extends = running.record if tuple(call.messages[: len(running.seen)]) == running.seen else None
+                extends = running.seed if tuple(call.messages[: len(running.seen)]) == running.seen else None
                 request = Request(prompt, call.max_tokens, call_seed, running.group, call.stop, call.choices, extends)
                 try:
                     check_fit(request, backend.codec, backend.context)
                     asking.append((running, request, tuple(call.messages)))
                 except UserError as error:
                     running.advance(error=error)
-        records = backend.respond([request for _, request, _ in asking], sampling)
-        for (running, _, messages), record in zip(asking, records, strict=True):
+        by_host = hosts.gather([request for _, request, _ in asking])
+        first = sum(map(len, by_host[: hosts.index()]))
+        records = backend.respond([request for some in by_host for request in some], sampling)[
+            first : first + len(asking)
+        ]
+        for (running, request, messages), record in zip(asking, records, strict=True):
             if audit:
                 entry = {"tokens": len(record.prompt), **changes(running.seen, messages), "reply": record.reply.text}
                 running.episode.audit.append(entry)
-            running.seen, running.record = messages, record
+            running.seen, running.seed = messages, request.seed
             running.usage.add(len(record.prompt), len(record.ids))
             if keep_calls:
                 running.episode.calls.append(dataclasses.replace(record, turn=len(running.episode.turns)))
@@ -79,7 +87,12 @@ def run_episodes(
     for running in episodes:
         if running.episode.failure is None:
             running.episode.stats = {**running.episode.stats, **running.usage.stats()}
-    return [[running.episode for running in group] for group in groups]
+    # A problem may hold an environment, which cannot travel.
+    played = hosts.gather([[vars(running.episode) | {"problem": None} for running in group] for group in groups])
+    return [
+        [Episode(**fields | {"problem": problem}) for fields in group]
+        for problem, group in zip(problems, itertools.chain(*played), strict=True)
+    ]
 
 
 def check_fit(request: Request, codec: Codec, context: int) -> None:
@@ -101,7 +114,7 @@ class _Running:
     take_turn: Callable[[Turn], None] | None
     usage: Usage = dataclasses.field(default_factory=Usage)
     seen: tuple[Message, ...] = ()  # by its last call
-    record: CallRecord | None = None  # of that call
+    seed: tuple[int, ...] | None = None  # of that call
     waiting_for: Call | Act | None = None
 
     def advance(self, value: Any = None, error: Exception | None = None) -> None:

@@ -2,24 +2,28 @@
 
 import pathlib
 import re
-import shutil
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
+from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
+from mmpo_jax.runs.files import in_bucket
 from mmpo_jax.runs.position import Position
 
-_NAME = re.compile(r"(warm|step)_(\d+)")  # Orbax gives a checkpoint this name only once it is whole
+_NAME = re.compile(r"(warm|step)_(\d+)")  # on a disk, Orbax gives a checkpoint this name only once it is whole
+_LEFT_OVER = re.compile(r"\.orbax-checkpoint-tmp|\.removing$")
+_WHOLE = "commit_success.txt"  # in a bucket, it writes this last
 
 
 def save(
     folder: pathlib.Path, position: Position, trees: Mapping[str, Any], progress: Mapping[str, Any], keep: int
 ) -> None:
     """Writes each tree as an item of its own, then removes all but the newest `keep` checkpoints."""
-    path = (folder / "checkpoints" / position.label).absolute()
+    path = (folder / "checkpoints" / position.label).resolve()
     items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items() if tree}
     _remove_unfinished(folder)
     try:
@@ -28,19 +32,21 @@ def save(
                 path, ocp.args.Composite(**items, progress=ocp.args.JsonSave({**progress, **position._asdict()}))
             )
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-        _remove_unfinished(folder)
+        if hosts.count() == 1:  # the others may not have failed
+            _remove_unfinished(folder)
         raise UserError(
             f"Cannot write {path}: {error!s:.300}. Earlier checkpoints are intact. Make room and run again."
         ) from error
-    for old in finished(folder)[:-keep]:
-        shutil.rmtree(old.rename(old.with_name(f"{old.name}.removing")))
+    _remove_old(folder, keep)
 
 
 def finished(folder: pathlib.Path) -> list[pathlib.Path]:
     """The whole checkpoints, oldest first."""
-    names = [match for path in folder.glob("checkpoints/*") if (match := _NAME.fullmatch(path.name))]
+    names = [
+        match for path in folder.glob("checkpoints/*") if (match := _NAME.fullmatch(path.name)) and _is_whole(path)
+    ]
     names.sort(key=lambda match: (match[1] == "step", int(match[2])))
-    return [folder / "checkpoints" / match[0] for match in names]
+    return [folder / "checkpoints" / name for name in hosts.gather([match[0] for match in names])[0]]
 
 
 def last(folder: pathlib.Path) -> pathlib.Path:
@@ -62,12 +68,28 @@ def restore(path: pathlib.Path, like: Mapping[str, Any]) -> dict[str, Any]:
 def _restore(path: pathlib.Path, **items: Any) -> dict[str, Any]:
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            return dict(checkpointer.restore(path.absolute(), ocp.args.Composite(**items)).items())
+            return dict(checkpointer.restore(path.resolve(), ocp.args.Composite(**items)).items())
     except Exception as error:  # Orbax wraps read errors in plain Exceptions
         raise UserError(f"Cannot read {path}: {error!s:.300}. Move it away to use the checkpoint before it.") from error
 
 
+def _is_whole(path: pathlib.Path) -> bool:
+    return not in_bucket(path) or (path / _WHOLE).exists()
+
+
+@hosts.once
+def _remove_old(folder: pathlib.Path, keep: int) -> None:
+    """A checkpoint stops counting as whole before any of it goes."""
+    for old in finished(folder)[:-keep]:
+        if in_bucket(old):
+            (old / _WHOLE).unlink()
+        else:
+            old.rename(old.with_name(f"{old.name}.removing"))
+    _remove_unfinished(folder)
+
+
+@hosts.once
 def _remove_unfinished(folder: pathlib.Path) -> None:
-    for pattern in ("*.orbax-checkpoint-tmp*", "*.removing"):
-        for path in (folder / "checkpoints").glob(pattern):
-            shutil.rmtree(path)
+    for path in folder.glob("checkpoints/*"):
+        if _LEFT_OVER.search(path.name) or (_NAME.fullmatch(path.name) and not _is_whole(path)):
+            epath.Path(path).rmtree()

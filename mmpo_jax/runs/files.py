@@ -1,13 +1,40 @@
-"""JSON files that are whole or absent, whenever the process dies."""
+"""Files that are whole or absent whenever the process dies, on a disk or in a bucket. One host handles them."""
 
+import importlib.util
 import json
 import math
 import os
 import pathlib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
+
+
+def as_path(name: str | os.PathLike[str]) -> pathlib.Path:
+    """A local path, or for `gs://` an epath that passes for one."""
+    if "://" not in (name := os.fspath(name)):
+        return pathlib.Path(name).expanduser()
+    if not re.match(r"gs://[^/]+/[^/]", name):
+        raise UserError(f"{name} is neither a local path nor of the form gs://BUCKET/FOLDER. Give one of those.")
+    if not importlib.util.find_spec("gcsfs"):
+        raise UserError(f'{name} needs the gcs extra. Run: pip install ".[gcs]"')
+    import fsspec
+    from etils import epath
+
+    # Checkpoints are written past this library, so a listing that it remembered would lack them.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(name)
+
+
+def in_bucket(path: pathlib.Path) -> bool:
+    return str(path).startswith("gs://")
+
+
+def modified(path: Any) -> float:
+    return path.stat().mtime if in_bucket(path) else path.stat().st_mtime
 
 
 def to_line(row: Mapping[str, Any]) -> str:
@@ -23,10 +50,14 @@ def as_json_data(value: Any, what: str) -> Any:
         raise UserError(f"{what} is {value!r:.80}. Make it of numbers, strings, lists and dicts only.") from None
 
 
+@hosts.once
 def write_text(path: pathlib.Path, text: str, *, append: bool = False) -> None:
     """Returns once the text is on disk. An append that dies leaves a last line with no newline."""
     target = path if append else path.with_name(f".{path.name}.partial")
     try:
+        if in_bucket(path):  # an object appears whole, and cannot be appended to
+            path.write_bytes((path.read_bytes() if append and path.exists() else b"") + text.encode())
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with target.open("a" if append else "w", encoding="utf-8") as file:
             file.write(text)
@@ -34,7 +65,9 @@ def write_text(path: pathlib.Path, text: str, *, append: bool = False) -> None:
             os.fsync(file.fileno())
         target.replace(path)
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Mend that, then run the same command.") from error
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. Mend that, then run the same command."
+        ) from error
 
 
 def write_json(path: pathlib.Path, value: Mapping[str, Any]) -> None:
@@ -45,6 +78,7 @@ def write_lines(path: pathlib.Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_text(path, "".join(map(to_line, rows)))
 
 
+@hosts.once
 def read_lines(path: pathlib.Path) -> list[dict[str, Any]]:
     """The whole lines of a file, if it exists."""
     rows = []

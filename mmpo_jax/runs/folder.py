@@ -6,39 +6,59 @@ from collections.abc import Iterator
 
 import filelock
 
+from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
-from mmpo_jax.runs.files import write_json
-from mmpo_jax.runs.record import Record, check_resumable, read_record
+from mmpo_jax.runs.files import in_bucket, write_json
+from mmpo_jax.runs.record import Record, check_resumable, identity, read_record
 
 _OURS = ("metrics.jsonl", "checkpoints", "trajectories", "tensorboard", "report.html")
 
 
 @contextlib.contextmanager
 def locked(folder: pathlib.Path, flag: str = "--workdir") -> Iterator[None]:
-    """Makes the folder and holds its lock, which the system drops if the process dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another process is using {folder}. Stop it, or choose another {flag}.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another {flag}.") from error
-    try:
+    """Makes the folder and holds its lock, which the system drops if the process dies. A bucket has neither."""
+
+    @hosts.once
+    def acquire() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+        except filelock.Timeout:
+            raise UserError(f"Another process is using {folder}. Stop it, or choose another {flag}.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another {flag}.") from error
+
+    with contextlib.ExitStack() as held:
+        if not in_bucket(folder):
+            acquire()
         yield
-    finally:
-        lock.release()
+
+
+def check_hosts_agree(record: Record) -> None:
+    """Hosts with different models, data or settings would wait for each other for ever."""
+    first, *others = hosts.gather(identity(record))
+    for host, own in enumerate(others, 1):
+        if different := [key for key in first | own if own.get(key) != first.get(key)]:
+            raise UserError(f"{different[0]} differs between processes 0 and {host}. Give them the same inputs.")
 
 
 @contextlib.contextmanager
 def claim(folder: pathlib.Path, record: Record) -> Iterator[None]:
     """Holds the folder's lock, and records the run in it."""
+    check_hosts_agree(record)
     with locked(folder):
-        if (folder / "run.json").exists():
-            check_resumable(read_record(folder), record, folder)
-        elif taken := [name for name in _OURS if (folder / name).exists()]:
-            raise UserError(
-                f"{folder} has no run.json, and a run would overwrite its {taken[0]}. Choose another --workdir."
-            )
-        write_json(folder / "run.json", record)
+        _begin(folder, record)
+        if not all(hosts.gather((folder / "run.json").exists())):
+            raise UserError(f"Not every host sees {folder}. Give --workdir a shared folder, or gs://BUCKET/FOLDER.")
         yield
+
+
+@hosts.once
+def _begin(folder: pathlib.Path, record: Record) -> None:
+    if (folder / "run.json").exists():
+        check_resumable(read_record(folder), record, folder)
+    elif taken := [name for name in _OURS if (folder / name).exists()]:
+        raise UserError(
+            f"{folder} has no run.json, and a run would overwrite its {taken[0]}. Choose another --workdir."
+        )
+    write_json(folder / "run.json", record)

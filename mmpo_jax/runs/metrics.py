@@ -2,11 +2,12 @@
 
 import json
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorboardX
 
+from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import read_lines, to_line, write_lines, write_text
 from mmpo_jax.runs.position import Position
@@ -28,28 +29,35 @@ class Metrics:
         self._path, self._labels = folder / "metrics.jsonl", labels
         self.rows = [row for row in read_metrics(folder) if Position.of(row) <= position]
         write_lines(self._path, self.rows)
-        for stale in (folder / "tensorboard").glob("events.out.tfevents.*"):
-            stale.unlink()
-        self._board = tensorboardX.SummaryWriter(str(folder / "tensorboard"))
-        for row in self.rows:
-            self._plot(row)
+        self._board = None if hosts.index() else _open_board(folder / "tensorboard")
+        self._plot(self.rows)
 
     def add(self, position: Position, values: Mapping[str, Any]) -> None:
         line = to_line({**position._asdict(), "stage": position.stage, **self._labels, **values})
         write_text(self._path, line, append=True)
         self.rows.append(json.loads(line))
-        self._plot(self.rows[-1])
+        self._plot(self.rows[-1:])
 
     def close(self) -> None:
-        self._board.close()
+        if self._board:
+            self._board.close()
 
     @property
     def evaluations(self) -> dict[Position, dict[str, Any]]:
         return {Position.of(row): row for row in self.rows if "eval/accuracy" in row}
 
-    def _plot(self, row: Mapping[str, Any]) -> None:
-        for key, value in row.items():
-            if type(value) in (int, float) and key not in Position._fields:
-                step = row["warm_step" if key.startswith("warm_start/") else "step"]
-                self._board.add_scalar(f"start/{key}" if row["stage"] == "start" else key, value, step)
+    def _plot(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        if not self._board:
+            return
+        for row in rows:
+            for key, value in row.items():
+                if type(value) in (int, float) and key not in Position._fields:
+                    step = row["warm_step" if key.startswith("warm_start/") else "step"]
+                    self._board.add_scalar(f"start/{key}" if row["stage"] == "start" else key, value, step)
         self._board.flush()
+
+
+def _open_board(folder: pathlib.Path) -> tensorboardX.SummaryWriter:
+    for stale in folder.glob("events.out.tfevents.*"):
+        stale.unlink()
+    return tensorboardX.SummaryWriter(str(folder))

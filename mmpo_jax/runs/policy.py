@@ -3,10 +3,12 @@
 import dataclasses
 import inspect
 
+from jax.sharding import Mesh
+
 from mmpo_jax.agents import Consolidate, Overwrite, Prune
 from mmpo_jax.config import Config, check, resolve
 from mmpo_jax.errors import UserError
-from mmpo_jax.models import Decoder, make_mesh
+from mmpo_jax.models import Architecture, Decoder, make_mesh
 from mmpo_jax.models.sharding import check_divisible
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout import Agent
@@ -37,6 +39,14 @@ class Policy:
         return Engine(self.model, variables or self.weights(), self.codec, context=self.context, **sizes)
 
 
+def make_model(config: Config, architecture: Architecture, mesh: Mesh, compiled_for: str = "") -> Decoder:
+    check_divisible(architecture, mesh)
+    model = Decoder(architecture, mesh, config.model.dtype, config.model.remat, config.model.attention, compiled_for)
+    if model.attention == "pallas" and model.platform not in ("tpu", "gpu"):
+        raise UserError(f"model.attention=pallas needs a TPU or a GPU, and this is a {model.platform}. Set it to auto.")
+    return model
+
+
 def open_policy(config: Config) -> Policy:
     check(config)
     make_agent = resolve("agent.name", config.agent.name, _AGENTS, "config", optional="codec")
@@ -50,8 +60,7 @@ def open_policy(config: Config) -> Policy:
             f"agent.name={config.agent.name!r} gave a {type(agent).__name__}, not an agent. Name a function that takes "
             "the config and returns the function that plays a problem."
         )
-    model = Decoder(source.architecture, make_mesh(**config.mesh), config.model.dtype, config.model.remat)
-    check_divisible(model.architecture, model.mesh)
+    model = make_model(config, source.architecture, make_mesh(**config.mesh))
     limit = model.architecture.max_positions
     if config.model.context > limit:
         raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")

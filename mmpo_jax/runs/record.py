@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import mmpo_jax
+from mmpo_jax import hosts
 from mmpo_jax.config import Config, defaults
 from mmpo_jax.config.schema import flatten
 from mmpo_jax.errors import UserError
@@ -20,7 +21,15 @@ Record = dict[str, Any]
 # These change how long a run goes on, where it runs or what it keeps, but not what a step computes.
 _FREE = (
     *("name", "steps", "checkpoint_every", "keep_checkpoints", "saved_groups", "profile_step", "compile_cache"),
-    *("mesh.data", "mesh.fsdp", "mesh.tensor", "model.remat", "rollout.max_rows", "rollout.act_seconds"),
+    *(
+        "mesh.data",
+        "mesh.fsdp",
+        "mesh.tensor",
+        "model.remat",
+        "model.attention",
+        "rollout.max_rows",
+        "rollout.act_seconds",
+    ),
     *("learner.row_tokens", "learner.max_skipped", "eval.every", "audit"),
     *("task.corpus", "task.retrieval_url"),  # what is searched counts in the data's fingerprint
     *("eval.lengths", "eval.methods", "eval.samples", "eval.yarn_factor"),
@@ -42,6 +51,7 @@ def make_record(config: Config, inputs: Mapping[str, Mapping[str, Any]], *, gene
     return json.loads(json.dumps(record, default=str))
 
 
+@hosts.once
 def read_record(folder: pathlib.Path, name: str = "run.json") -> Record:
     path = folder / name
     try:

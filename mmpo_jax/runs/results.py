@@ -6,9 +6,10 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+from mmpo_jax import hosts
 from mmpo_jax.runs import checkpoints
-from mmpo_jax.runs.files import write_json
-from mmpo_jax.runs.folder import locked
+from mmpo_jax.runs.files import as_path, modified, write_json
+from mmpo_jax.runs.folder import check_hosts_agree, locked
 from mmpo_jax.runs.record import Record, digest, identity, read_record
 
 _RECORD = "evaluation.json"
@@ -25,14 +26,11 @@ _DATA_AND_MODEL = ("model.name", "task.eval_data", "task.options.held_out")
 def claim_results(record: Record, out: str | os.PathLike[str] | None) -> Iterator[pathlib.Path]:
     """Locks the folder for this model, data and protocol: under `out`, or else in the run or under `runs/`."""
     used, config = record["inputs"]["model.name"], record["config"]
-    parent = (
-        pathlib.Path(out).expanduser()
-        if out
-        else pathlib.Path(used["source"] if "checkpoint" in used else "runs", "evaluations")
-    )
+    parent = as_path(out) if out else as_path(used["source"] if "checkpoint" in used else "runs") / "evaluations"
     folder = parent / (config["name"] + "-generated" * record["generated_data"] + f"-{digest(_deciding(record))}")
+    check_hosts_agree(record)
     with locked(folder, "--out"):
-        if (folder / _RECORD).exists():
+        if hosts.once((folder / _RECORD).exists)():
             read_record(folder, _RECORD)  # refuses a later format
         write_json(folder / _RECORD, record)
         yield folder
@@ -45,7 +43,7 @@ def latest(run: pathlib.Path, own: Record) -> tuple[pathlib.Path, dict[str, Any]
         return {key: value for key, value in _deciding(record).items() if key not in _DATA_AND_MODEL}
 
     saved = [path.name for path in checkpoints.finished(run)[-1:]]
-    for path in sorted(run.glob("evaluations/*/scores.jsonl"), key=lambda path: -path.stat().st_mtime):
+    for path in sorted(run.glob("evaluations/*/scores.jsonl"), key=modified, reverse=True):
         record = read_record(path.parent, _RECORD)
         if record["inputs"]["model.name"].get("checkpoint") in saved and protocol(record) == protocol(own):
             return path.parent, record

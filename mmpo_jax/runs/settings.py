@@ -2,13 +2,13 @@
 
 import json
 import os
-import pathlib
 from collections.abc import Mapping
 from typing import Any
 
 from mmpo_jax.config import Config, defaults
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
+from mmpo_jax.runs.files import as_path
 from mmpo_jax.runs.record import read_record
 
 AGENT_FILE, AGENT_FORMAT = "mmpo_agent.json", 1
@@ -18,7 +18,7 @@ EXPORTED = ("seed", "model.dtype", "model.context", "task.chunk_tokens", "eval.t
 
 def run_config(workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
     """A run's own config, with its last checkpoint as the model and one device as the mesh."""
-    folder = pathlib.Path(workdir).expanduser()
+    folder = as_path(workdir)
     config = Config(read_record(folder)["config"])
     config.model.name, config.mesh = str(folder), defaults().mesh
     return overridden(config, overrides or {})
@@ -32,7 +32,7 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
     config.model.name = name = os.fspath(name)
     if name == "tiny":
         return overridden(config, overrides)
-    if (pathlib.Path(name).expanduser() / "run.json").exists():
+    if (as_path(name) / "run.json").exists():
         config = run_config(name)
     elif (path := hub.locate(name) / AGENT_FILE).exists():
         try:

@@ -2,35 +2,65 @@
 
 import itertools
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from mmpo_jax import hosts
 from mmpo_jax.rollout import Episode
 from mmpo_jax.runs.files import read_lines, write_lines
 
 
-def write(folder: pathlib.Path, name: str, groups: Sequence[Sequence[Episode]], labels: Mapping[str, Any]) -> None:
-    rows = ({**labels, "group": number, **as_row(episode)} for number, group in enumerate(groups) for episode in group)
-    write_lines(folder / "trajectories" / f"{name}.jsonl", rows)
+def write(
+    folder: pathlib.Path,
+    name: str,
+    groups: Sequence[Sequence[Episode]],
+    labels: Mapping[str, Any],
+    most: int | None = None,
+) -> None:
+    """The first `most` groups, or all."""
+    rows = ({**labels, "group": number, **as_row(episode)} for number, episode in _played_here(groups, most))
+    _write_parts(folder / "trajectories", name, list(rows))
 
 
 def read(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:
-    return read_lines(folder / "trajectories" / f"{name}.jsonl")
+    return _read_parts(folder / "trajectories", name)
 
 
 def write_audit(folder: pathlib.Path, name: str, groups: Sequence[Sequence[Episode]]) -> None:
     """A line for every episode, in the order of the trajectories."""
-    rows = [
-        {"group": number, "id": episode.problem.id, "audit": episode.audit}
-        for number, group in enumerate(groups)
-        for episode in group
-    ]
-    if any(row["audit"] for row in rows):
-        write_lines(folder / "audit" / f"{name}.jsonl", rows)
+    if any(episode.audit for group in groups for episode in group):
+        rows = [{"group": number, "id": e.problem.id, "audit": e.audit} for number, e in _played_here(groups)]
+        _write_parts(folder / "audit", name, rows)
 
 
 def read_audit(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:
-    return read_lines(folder / "audit" / f"{name}.jsonl")
+    return _read_parts(folder / "audit", name)
+
+
+def _played_here(groups: Sequence[Sequence[Episode]], most: int | None = None) -> Iterator[tuple[int, Episode]]:
+    for number in hosts.share(len(groups)):
+        if most is None or number < most:
+            yield from ((number, episode) for episode in groups[number])
+
+
+def _parts(folder: pathlib.Path, name: str) -> list[pathlib.Path]:
+    return [folder / f"{name}.jsonl", *sorted(folder.glob(f"{name}.host*.jsonl"))]
+
+
+def _write_parts(folder: pathlib.Path, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Each host writes a file of its own, once those of an earlier try at this step are gone."""
+
+    def write_own(host: int) -> None:
+        if rows:
+            write_lines(folder / (f"{name}.host{host:04}.jsonl" if host else f"{name}.jsonl"), rows)
+
+    hosts.once(lambda: [stale.unlink() for stale in _parts(folder, name)[1:]])()
+    hosts.spread(write_own, range(hosts.count()))
+
+
+@hosts.once
+def _read_parts(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:
+    return [row for part in _parts(folder, name) for row in read_lines(part)]
 
 
 def as_row(episode: Episode) -> dict[str, Any]:

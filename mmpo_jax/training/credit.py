@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import scipy.special
 
-from mmpo_jax import kernels
+from mmpo_jax import hosts, kernels
 from mmpo_jax.config import Config, resolve
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Episode
@@ -68,8 +68,9 @@ class Credit:
         """
         episodes = [episode for group in groups for episode in group]
         shape = len(groups), len(groups[0])
-        for episode in episodes:
-            episode.reward = None if episode.failure is not None else self._reward(episode)
+        judged = list(itertools.chain(*hosts.spread(self._judge, groups)))
+        for episode, (reward, _) in zip(episodes, judged, strict=True):
+            episode.reward = reward
         outcome = np.array([episode.reward for episode in episodes], np.float32).reshape(shape)
         of_answer = np.asarray(_group_advantages(outcome, scale=self.scale)).ravel()
         turns = np.array([len(episode.turns) for episode in episodes])
@@ -77,9 +78,8 @@ class Credit:
         of_turn = mask * of_answer[:, None]
         if self.turn_bonus:
             bonus = np.zeros(mask.shape, np.float32)
-            for row, episode in enumerate(episodes):
-                if episode.reward is not None:
-                    bonus[row, : turns[row]] = self.alpha * _checked_bonus(self.turn_bonus(episode), episode)
+            for row, (_, own) in enumerate(judged):
+                bonus[row, : turns[row]] = self.alpha * own
             if self.shuffle_bonus:
                 rng, counted = np.random.default_rng(seed), mask & np.isfinite(outcome).reshape(-1, 1)
                 for group, counts in zip(bonus.reshape(*shape, -1), counted.reshape(*shape, -1), strict=True):
@@ -93,6 +93,15 @@ class Credit:
             episode.advantages = [*of_turn[row, : turns[row]].tolist(), float(of_answer[row])]
         rng = np.random.default_rng([*seed, 1])
         return [_drawn([_segments(episode) for episode in group], self.segments, rng) for group in groups]
+
+    def _judge(self, group: Sequence[Episode]) -> list[tuple[float | None, Any]]:
+        """Each episode's reward and turn bonuses. One host asks: a user's function may vary from call to call."""
+        for episode in group:
+            episode.reward = None if episode.failure is not None else self._reward(episode)
+        return [
+            (e.reward, _checked_bonus(self.turn_bonus(e), e) if self.turn_bonus and e.reward is not None else 0)
+            for e in group
+        ]
 
     def _reward(self, episode: Episode) -> float | None:
         value = self.reward(episode)

@@ -12,7 +12,7 @@ from mmpo_jax.models import Decoder, adapters, hub, make_mesh, merge_lora
 from mmpo_jax.models.saving import save
 from mmpo_jax.models.weights import cast
 from mmpo_jax.runs import checkpoints, run_config
-from mmpo_jax.runs.files import write_json
+from mmpo_jax.runs.files import as_path, write_json
 from mmpo_jax.runs.settings import AGENT_FILE, AGENT_FORMAT, EXPORTED
 from mmpo_jax.runs.sources import run_base, run_variables
 
@@ -21,7 +21,9 @@ def export(
     workdir: str | os.PathLike[str], out: str | os.PathLike[str], *, adapter: bool = False, dtype: str = "float32"
 ) -> pathlib.Path:
     """Writes the last checkpoint, merged or as a PEFT adapter, with the agent's settings. `out` is whole or absent."""
-    config, folder, out = run_config(workdir), pathlib.Path(workdir).expanduser(), pathlib.Path(out).expanduser()
+    if "://" in os.fspath(out):
+        raise UserError(f"An export cannot be written to {out}. Give --out a local folder.")
+    config, folder, out = run_config(workdir), as_path(workdir), pathlib.Path(out).expanduser()
     hub.check_dtype(dtype)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Choose another --out.")

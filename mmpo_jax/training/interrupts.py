@@ -6,12 +6,16 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from mmpo_jax import hosts
 from mmpo_jax.errors import Interrupted
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Callable[[], None]]:
-    """Gives a function that raises `Interrupted` once a signal has come. A second Ctrl-C does not wait."""
+    """Gives a function that raises `Interrupted` once a signal has come to any host.
+
+    A second Ctrl-C does not wait.
+    """
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -20,8 +24,8 @@ def deferred() -> Iterator[Callable[[], None]]:
         received.append(number)
 
     def check() -> None:
-        if received:
-            raise Interrupted(received[0])
+        if anywhere := [number for numbers in hosts.gather(received) for number in numbers]:
+            raise Interrupted(anywhere[0])
 
     handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in handled}

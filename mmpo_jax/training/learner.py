@@ -13,7 +13,7 @@ from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout import CallRecord
-from mmpo_jax.rollout.rescoring import micro_batches, score_rows
+from mmpo_jax.rollout.rescoring import micro_batches, pack_evenly, score_rows
 from mmpo_jax.training import update
 from mmpo_jax.training.update import Objective, Optimizer, TrainState
 
@@ -51,14 +51,15 @@ class Learner:
             groups = [group for group in groups if any(sample.advantage for sample in group)] or groups[:1]
         calls = [sample.call for group in groups for sample in group]
         lengths = [len(call.prompt) + len(call.ids) for call in calls]
-        rows = kernels.pack(
+        rows = pack_evenly(
             [call.prompt for call in calls],
             [call.ids for call in calls],
-            max([self.row_tokens, *lengths]),
+            self.row_tokens,
+            shards := row_shards(self.model.mesh),
             advantages=[sample.advantage for group in groups for sample in group],
             old_logprobs=[call.logprobs for call in calls],
         )
-        return MiniBatch(list(micro_batches(rows, row_shards(self.model.mesh))), tokens, sum(lengths))
+        return MiniBatch(list(micro_batches(rows, shards)), tokens, sum(lengths))
 
     def gradients(
         self, state: TrainState, batch: MiniBatch, sampled: MiniBatch | None = None

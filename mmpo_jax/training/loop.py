@@ -13,7 +13,7 @@ from mmpo_jax.config import Config
 from mmpo_jax.errors import Interrupted, UserError
 from mmpo_jax.evaluation import report
 from mmpo_jax.runs import checkpoints, trajectories
-from mmpo_jax.runs.files import as_json_data
+from mmpo_jax.runs.files import as_json_data, as_path
 from mmpo_jax.runs.folder import claim
 from mmpo_jax.runs.metrics import Metrics
 from mmpo_jax.runs.position import Position
@@ -40,8 +40,7 @@ class Result:
 
 def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Result:
     """Evaluates, warm-starts and trains by RL up to `config.steps`. Resumes the run that `workdir` holds, if any."""
-    if "://" in str(workdir):
-        raise UserError(f"The run folder {workdir} is not a local path. Give a local or mounted folder.")
+    folder = None if workdir is None else as_path(workdir)
     configure_process(config.compile_cache)
     experiment = build(config)
     notes, warm_steps = list(experiment.task.notes), config.warm_start.steps
@@ -52,7 +51,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
             "supporting sentences, the others a teacher). Set warm_start.transcripts to warm-start from your own."
         )
     record = experiment.record()
-    folder = default_folder(record) if workdir is None else pathlib.Path(workdir).expanduser()
+    folder = folder or default_folder(record)
     with claim(folder, record), interrupts.deferred() as check_signals:
         display = Display(config.task.headline, generated=experiment.task.generated)
         announce(record, notes)
@@ -100,7 +99,7 @@ class _Run:
             self._advance(Position(0, step), row, row["warm_start/skipped_updates"], last=step == self.warm_steps)
         for step in (bar := self.display.bar(config.algorithm.name, self.position.step, config.steps)):
             profiled = step == config.profile_step
-            with jax.profiler.trace(self.folder / "tensorboard") if profiled else contextlib.nullcontext():
+            with jax.profiler.trace(str(self.folder / "tensorboard")) if profiled else contextlib.nullcontext():
                 row, groups = self.trainer.rl_step(step)
             bar.set_postfix(reward=f"{row['reward']:.3f}", refresh=False)
             self.display.advise(
@@ -108,7 +107,7 @@ class _Run:
             )
             position = Position(step, self.warm_steps)
             if config.saved_groups:
-                trajectories.write(self.folder, position.label, groups[: config.saved_groups], self.labels)
+                trajectories.write(self.folder, position.label, groups, self.labels, config.saved_groups)
             trajectories.write_audit(self.folder, position.label, groups)
             self._advance(position, row, row["skipped_updates"], last=step == config.steps)
 

@@ -6,12 +6,13 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mmpo_jax import hosts
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import by_length, comparison, evaluate, report
 from mmpo_jax.runs import checkpoints
-from mmpo_jax.runs.files import write_json, write_text
+from mmpo_jax.runs.files import as_path, in_bucket, write_json, write_text
 from mmpo_jax.runs.folder import locked
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.record import Record, digest, identity
@@ -33,7 +34,9 @@ def sweep(
 
     With `eval.lengths`, each run is then evaluated. The first arm is the one that the others are tested against.
     """
-    folder = pathlib.Path(workdir or f"runs/{config.name}-sweep").expanduser()
+    folder = as_path(workdir or f"runs/{config.name}-sweep")
+    if in_bucket(folder) or hosts.count() > 1:
+        raise UserError("A sweep runs in one process, in a local folder. On a pod, launch each run itself.")
     if not (seeds and arms) or any(arm.keys() & {"seed", "task.headline"} for arm in arms):
         raise UserError("A sweep needs a seed and an arm. Its arms share one task.headline, and the seeds of --seeds.")
     planned: dict[pathlib.Path, tuple[Config, Record]] = {}

@@ -33,17 +33,8 @@ class Trainer:
             }
         else:
             trained = experiment.source.weights(model, "float32")
-        optimizer, row_tokens = (
-            Optimizer(config.learner.clip_norm, config.learner.weight_decay),
-            config.learner.row_tokens,
-        )
-        objective = Objective(
-            temperature=config.rollout.temperature,
-            clip_low=algorithm.clip_low,
-            clip_high=algorithm.clip_high,
-            dual_clip=algorithm.dual_clip or None,
-            kl=algorithm.kl,
-        )
+        objective, optimizer = Objective.from_config(config), Optimizer.from_config(config)
+        row_tokens = config.learner.row_tokens
         self._supervised = Learner(model, frozen, Objective(supervised=True), optimizer, row_tokens)
         self._reinforced = Learner(model, frozen, objective, optimizer, row_tokens, algorithm.importance_cap)
         self.learner = self._supervised

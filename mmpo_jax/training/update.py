@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from mmpo_jax import kernels
+from mmpo_jax.config import Config
 from mmpo_jax.kernels.arrays import Array, Scalar
 from mmpo_jax.kernels.losses import masked_mean
 from mmpo_jax.models import Decoder
@@ -36,6 +37,12 @@ class Objective:
     dual_clip: float | None = None
     kl: float = 0.0
 
+    @classmethod
+    def from_config(cls, config: Config) -> "Objective":
+        algorithm = config.algorithm
+        clips = algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip or None
+        return cls(False, config.rollout.temperature, *clips, algorithm.kl)
+
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
@@ -43,6 +50,10 @@ class Optimizer:
 
     clip_norm: float = 1.0
     weight_decay: float = 0.0
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Optimizer":
+        return cls(config.learner.clip_norm, config.learner.weight_decay)
 
     @property
     def transform(self) -> optax.GradientTransformation:

@@ -1,0 +1,83 @@
+"""Several processes that run one program in step. With one process, all of this does the plain thing.
+
+Every host must make the same calls to `gather`, `spread` and functions marked `once`, in the same order.
+"""
+
+import contextvars
+import functools
+import itertools
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+
+from mmpo_jax.errors import UserError
+
+_Item, _Result, _Arguments = TypeVar("_Item"), TypeVar("_Result"), ParamSpec("_Arguments")
+
+_SMALLEST_PIECE, _LARGEST_PIECE = 1 << 10, 1 << 22  # bytes from each host, which pass through every device
+_alone = contextvars.ContextVar("alone", default=False)
+
+
+def count() -> int:
+    jax = sys.modules.get("jax")  # a command that only reads files never imports it
+    return jax.process_count() if jax and jax.distributed.is_initialized() and not _alone.get() else 1
+
+
+def index() -> int:
+    return sys.modules["jax"].process_index() if count() > 1 else 0
+
+
+def share(size: int) -> range:
+    """This host's run of `size` things. The first host's is never the shorter."""
+    return range(*(-(-size * host // count()) for host in (index(), index() + 1)))
+
+
+def gather(value: _Item) -> list[_Item]:
+    """Every host's value, in the hosts' order."""
+    if count() == 1:
+        return [value]
+    from jax.experimental.multihost_utils import process_allgather
+
+    def exchange(start: int, size: int) -> np.ndarray:
+        return process_allgather(np.frombuffer(data[start : start + size].ljust(size), np.uint8))
+
+    data = pickle.dumps((index(), value))
+    data = len(data).to_bytes(8) + data
+    pieces, sent = [exchange(0, _SMALLEST_PIECE)], _SMALLEST_PIECE
+    longest = 8 + max(int.from_bytes(row[:8].tobytes()) for row in pieces[0])
+    while sent < longest:
+        size = min(max(_SMALLEST_PIECE, 1 << (longest - sent).bit_length()), _LARGEST_PIECE)  # few shapes compile
+        pieces.append(exchange(sent, size))
+        sent += size
+    by_host = dict(pickle.loads(row[8:].tobytes()) for row in np.concatenate(pieces, axis=1))
+    return [by_host[host] for host in range(count())]
+
+
+def spread(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Each host works through its share, as if it were alone. All get every result, or the first `UserError`."""
+    if count() == 1:
+        return list(map(function, items))
+    own, token = share(len(items)), _alone.set(True)
+    try:
+        results, mistake = [function(items[number]) for number in own], None
+    except UserError as error:
+        results, mistake = [], str(error)
+    finally:
+        _alone.reset(token)
+    by_host, mistakes = zip(*gather((results, mistake)), strict=True)
+    if any(mistakes):
+        raise UserError(next(filter(None, mistakes)))
+    return list(itertools.chain(*by_host))
+
+
+def once(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Makes the first host alone run `function`, and the others wait for its result."""
+
+    @functools.wraps(function)
+    def on_first_host(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return spread(lambda _: function(*args, **kwargs), [None])[0]
+
+    return on_first_host
