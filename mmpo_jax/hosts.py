@@ -15,7 +15,9 @@ import numpy as np
 
 from mmpo_jax.errors import UserError
 
-_Item, _Result, _Arguments = TypeVar("_Item"), TypeVar("_Result"), ParamSpec("_Arguments")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
 
 _SMALLEST_PIECE, _LARGEST_PIECE = 1 << 10, 1 << 22  # bytes from each host, which pass through every device
 _alone = contextvars.ContextVar("alone", default=False)

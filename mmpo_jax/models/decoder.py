@@ -140,8 +140,8 @@ class Decoder(nn.Module):
         rotation = architecture.rope.rotation(positions.ravel(), architecture.head_width)
         # The GPU's kernel has never been compiled for a card, so it must be asked for.
         pallas = self.attention == "pallas" or (self.attention == "auto" and self.platform == "tpu")
-        attention = jax.vmap(functools.partial(forest_attention, kernel=self.platform if pallas else "portable"))
-        attention = on_each_shard(mesh, attention, (BY_HEAD, BY_HEAD, BY_HEAD, BY_ROW), BY_HEAD)
+        one_row = functools.partial(forest_attention, kernel=self.platform if pallas else "portable")
+        attention = on_each_shard(mesh, jax.vmap(one_row), (BY_HEAD, BY_HEAD, BY_HEAD, BY_ROW), BY_HEAD)
 
         def attend(q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, Array]]:
             q, k, v = (array.reshape(*tokens.shape, *array.shape[1:]) for array in (q, k, v))

@@ -54,7 +54,12 @@ def _write_parts(folder: pathlib.Path, name: str, rows: Sequence[Mapping[str, An
         if rows:
             write_lines(folder / (f"{name}.host{host:04}.jsonl" if host else f"{name}.jsonl"), rows)
 
-    hosts.once(lambda: [stale.unlink() for stale in _parts(folder, name)[1:]])()
+    @hosts.once
+    def remove_stale() -> None:
+        for path in _parts(folder, name)[1:]:
+            path.unlink()
+
+    remove_stale()
     hosts.spread(write_own, range(hosts.count()))
 
 
