@@ -17,7 +17,7 @@ def get_config(preset: str = "default") -> Config:
 
 
 def _default(config: Config) -> None:
-    config.update(steps=60, checkpoint_every=500, saved_groups=2)
+    config.update(steps=40, checkpoint_every=500, saved_groups=2)
     config.task.update(name="lookup", reward="mean_em", headline="success", objectives=4, chunk_tokens=56)
     config.agent.update(name="prune", calls="letters", memory_tokens=16, live_tokens=192, prune_every=1)
     config.agent.update(task_prompt="{question}", observation_prompt="{id}:{observation}", memory_prompt="!")

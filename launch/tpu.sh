@@ -20,7 +20,7 @@ tpu() {
 # The images' own Python may be older than 3.11, so uv brings one.
 install='mkdir -p mmpo_jax && tar -xf mmpo_jax.tar -C mmpo_jax && cd mmpo_jax &&
 { test -d .venv || { python3 -m pip install --quiet --user uv && python3 -m uv venv --python 3.11 .venv; }; } &&
-python3 -m uv pip install --quiet --python .venv --editable ".[tpu,gcs]"'
+python3 -m uv pip install --quiet --python .venv --editable ".[tpu]"'
 # ssh passes on no signal, so a process of an earlier try may still hold the chips.
 start="cd mmpo_jax && source .venv/bin/activate && MMPO_COORDINATOR=tpu flock --nonblock --conflict-exit-code 75 .busy $(quoted "${command[@]}")"
 

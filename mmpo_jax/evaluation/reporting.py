@@ -17,7 +17,7 @@ from mmpo_jax.evaluation import comparison, tables
 from mmpo_jax.evaluation.comparison import Arms, Row, SavedRun
 from mmpo_jax.evaluation.plots import Chart, chart
 from mmpo_jax.runs import trajectories
-from mmpo_jax.runs.files import as_path, write_text
+from mmpo_jax.runs.files import as_path, resolved, write_text
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.terminal import GENERATED
 
@@ -35,7 +35,7 @@ _RECENT_STEPS, _SHOWN_EPISODES, _SUCCESS = 20, 16, 0.5
 def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> pathlib.Path:
     """Writes to `out`, or else to report.html: in the run if there is one, in the current folder if several."""
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
-    folders = list({(path := as_path(run)).resolve(): path for run in named}.values())
+    folders = list({resolved(path := as_path(run)): path for run in named}.values())
     if not folders:
         raise UserError("There is no run to report. Name at least one run folder.")
     page = as_path(out or (folders[0] if len(folders) == 1 else pathlib.Path()) / "report.html")
@@ -48,7 +48,7 @@ def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] |
         loader=jinja2.PackageLoader("mmpo_jax", "evaluation"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     html = templates.get_template("report.html.jinja").render(
-        title=folders[0].resolve().name if len(saved) == 1 else f"{len(saved)} runs",
+        title=resolved(folders[0]).name if len(saved) == 1 else f"{len(saved)} runs",
         warning=GENERATED if any(run.record["generated_data"] for run in saved) else "",
         tables=comparison.tables(arms),
         curves=list(filter(None, _curves(arms))),
@@ -137,7 +137,7 @@ def _viewer(name: str, run: SavedRun, steps: dict[int, list[Row]]) -> dict[str, 
     sets = {f"Training step {step}": audited(steps[step], Position(step).label) for step in list(steps)[-1:]}
     sets["Held out"] = audited(run.heldout, run.heldout_name)
     return {
-        "name": f"{name}: {run.folder.resolve().name}",
+        "name": f"{name}: {resolved(run.folder).name}",
         "sets": {label: rows for label, rows in sets.items() if rows},
         "inputs": run.record["inputs"],
         "settings": list(flatten(run.record["config"])),

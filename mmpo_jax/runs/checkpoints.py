@@ -11,7 +11,7 @@ from etils import epath
 
 from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
-from mmpo_jax.runs.files import in_bucket
+from mmpo_jax.runs.files import in_bucket, resolved
 from mmpo_jax.runs.position import Position
 
 _NAME = re.compile(r"(warm|step)_(\d+)")  # on a disk, Orbax gives a checkpoint this name only once it is whole
@@ -23,7 +23,7 @@ def save(
     folder: pathlib.Path, position: Position, trees: Mapping[str, Any], progress: Mapping[str, Any], keep: int
 ) -> None:
     """Writes each tree as an item of its own, then removes all but the newest `keep` checkpoints."""
-    path = (folder / "checkpoints" / position.label).resolve()
+    path = resolved(folder / "checkpoints" / position.label)
     items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items() if tree}
     _remove_unfinished(folder)
     try:
@@ -68,7 +68,7 @@ def restore(path: pathlib.Path, like: Mapping[str, Any]) -> dict[str, Any]:
 def _restore(path: pathlib.Path, **items: Any) -> dict[str, Any]:
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            return dict(checkpointer.restore(path.resolve(), ocp.args.Composite(**items)).items())
+            return dict(checkpointer.restore(resolved(path), ocp.args.Composite(**items)).items())
     except Exception as error:  # Orbax wraps read errors in plain Exceptions
         raise UserError(f"Cannot read {path}: {error!s:.300}. Move it away to use the checkpoint before it.") from error
 

@@ -1,6 +1,5 @@
 """Files that are whole or absent whenever the process dies, on a disk or in a bucket. One host handles them."""
 
-import importlib.util
 import json
 import math
 import os
@@ -19,18 +18,25 @@ def as_path(name: str | os.PathLike[str]) -> pathlib.Path:
         return pathlib.Path(name).expanduser()
     if not re.match(r"gs://[^/]+/[^/]", name):
         raise UserError(f"{name} is neither a local path nor of the form gs://BUCKET/FOLDER. Give one of those.")
-    if not importlib.util.find_spec("gcsfs"):
-        raise UserError(f'{name} needs the gcs extra. Run: pip install ".[gcs]"')
     import fsspec
     from etils import epath
 
     # Checkpoints are written past this library, so a listing that it remembered would lack them.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
-    return epath.Path(name)
+    try:
+        (path := epath.Path(name)).exists()
+    except Exception as error:  # gcsfs and google-auth have errors of their own
+        raise UserError(f"Cannot reach {name}: {error!s:.300}. Check the name and your Google credentials.") from error
+    return path
 
 
 def in_bucket(path: pathlib.Path) -> bool:
     return str(path).startswith("gs://")
+
+
+def resolved(path: pathlib.Path) -> pathlib.Path:
+    """epath would take a bucket's path for one below the current folder."""
+    return path if in_bucket(path) else path.resolve()
 
 
 def modified(path: Any) -> float:

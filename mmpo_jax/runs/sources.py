@@ -16,7 +16,7 @@ from mmpo_jax.models.sharding import initialise_on, like_weights
 from mmpo_jax.models.tokenizer import ChatTokenizer, load_tokenizer, tiny_tokenizer
 from mmpo_jax.models.weights import Tree, cast, describe
 from mmpo_jax.runs import checkpoints
-from mmpo_jax.runs.files import as_path, in_bucket
+from mmpo_jax.runs.files import as_path, in_bucket, resolved
 from mmpo_jax.runs.record import default_folder, read_record
 
 _TINY_POSITIONS = 8192
@@ -40,13 +40,13 @@ def open_source(config: Config) -> Source:
     if name == "tiny":
         return _tiny(config)
     if (folder := as_path(name)).is_dir():
-        name = str(folder.resolve())
+        name = str(resolved(folder))
         if (folder / "run.json").exists():
-            return _run(folder.resolve())
+            return _run(resolved(folder))
         if in_bucket(folder):
             raise UserError(f"{name} is not a run, and other models are not read from a bucket. Copy it to a disk.")
         if (folder / adapters.CONFIG).exists():
-            return _adapter(folder.resolve())
+            return _adapter(resolved(folder))
     return _checkpoint(name)
 
 
