@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: run test lint faults benchmarks pods install
+.PHONY: run test slow lint faults benchmarks pods install
 
 run: $(READY)
 	$(BIN)/python -m mmpo_jax.train --config=configs/hotpot.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+slow: $(READY)
+	$(BIN)/python -m pytest -q -m slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -73,3 +73,6 @@ def _join(address: str) -> None:
         coordinator_bind_address=address if address.startswith("127.") else None,
         heartbeat_timeout_seconds=_SILENCE_SECONDS,
     )
+    if jax.default_backend() == "cpu":
+        # A CPU program from the disk cache may start a loop's collectives and later ones in any order, and deadlock.
+        jax.config.update("jax_enable_compilation_cache", False)

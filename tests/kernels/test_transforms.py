@@ -81,6 +81,29 @@ def test_a_loss_with_shared_weights_and_uneven_masks_equals_float64(how):
     assert sum(map(np.vdot, gradients, direction)) == pytest.approx(plain.slope(expected, point, direction), rel=1e-3)
 
 
+def test_a_vocabulary_split_over_devices_equals_float64(how):
+    rng = np.random.default_rng(2)
+    point, targets = (
+        (np.float32(rng.normal(size=(6, 5))), np.float32(rng.normal(size=(4, 7, 5)))),
+        [0, 6, 7, 13, 20, 27],
+    )
+
+    def total(hidden, part):
+        logprobs, entropy = kernels.logprobs_and_entropy(
+            hidden, part, np.array(targets), chunk_size=3, axis_name="rows"
+        )
+        return (logprobs + 2 * entropy).sum()
+
+    def expected(hidden, unembed):
+        logprobs, entropy = plain.logprobs_and_entropy(hidden, unembed.reshape(-1, 5), np.array(targets))
+        return (logprobs + 2 * entropy).sum()
+
+    value, gradients = jax.value_and_grad(lambda *x: parallel(how, total, (None, 0))(*x).mean(), (0, 1))(*point)
+    direction = [rng.normal(size=x.shape) for x in point]
+    assert value == pytest.approx(expected(*point), rel=1e-5)
+    assert sum(map(np.vdot, gradients, direction)) == pytest.approx(plain.slope(expected, point, direction), rel=1e-3)
+
+
 def test_importing_the_kernels_loads_nothing_heavy():
     code = "import sys, mmpo_jax.kernels; print({'flax', 'transformers', 'tensorflow_datasets'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -18,6 +18,7 @@ from tests.training.test_resume import ROOT, finish, metrics, wait_for
 from tests.training.test_update import assert_close
 
 SETTINGS = {"task.reward": "tests.outside:low_ids", "warm_start.steps": 2, "eval.every": 0, "steps": 2}
+SETTINGS |= {"agent.memory_tokens": 8, "agent.answer_tokens": 4, "algorithm.probe_tokens": 2, "task.documents": 1}
 TRAIN = [sys.executable, "-m", "mmpo_jax.train", "--config=hotpot:smoke", "--config.mesh.fsdp=-1"]
 TRAIN += [f"--config.{key}={value}" for key, value in SETTINGS.items()]
 
@@ -41,6 +42,7 @@ def by_hand(*commands):
     return [start(command, MMPO_PROCESS=str(index), **variables) for index, command in enumerate(commands)]
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_devices_tokens_loss_and_gradients_on_uneven_episodes(tmp_path):
     status, errors = launch([sys.executable, "-m", "tests.training.pod", tmp_path], devices=2)
     assert status == 0, errors
@@ -54,6 +56,7 @@ def test_two_processes_give_one_devices_tokens_loss_and_gradients_on_uneven_epis
         assert_close(together["gradients"], alone["gradients"])
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_killed_process_a_signal_to_one_and_a_change_of_mesh(tmp_path):
     command = [*TRAIN, f"--workdir={(run := tmp_path / 'run')}"]
     first, second = by_hand(command, command)
