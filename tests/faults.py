@@ -44,9 +44,9 @@ FAULTS = {
         "test_a_non_finite_update_is_skipped_and_counted",
     ),
     "training ignores the temperature": (
-        "training/trainer.py",
-        "temperature=config.rollout.temperature",
-        "temperature=1.0",
+        "training/update.py",
+        "cls(False, config.rollout.temperature,",
+        "cls(False, 1.0,",
         "test_the_smoke_run_fills_its_folder",
     ),
     "the reference ignores the temperature": (

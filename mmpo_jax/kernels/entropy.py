@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Annotated
+from typing import Annotated, Any
 
 import chex
 import jax
@@ -57,10 +57,15 @@ def logprobs_and_entropy(
     chex.assert_rank([hidden, unembed, targets], [2, 2, 1])
     chex.assert_shape(hidden, (targets.shape[0], unembed.shape[1]))
     chunk_size = min(chunk_size, -(-unembed.shape[0] // 2))
-    if axis_name is not None:
-        targets -= lax.axis_index(axis_name) * len(unembed)
-        targets = jnp.where(targets < len(unembed), targets, -1)
-    return _chunked(chunk_size, axis_name, *vary_alike(hidden / temperature, unembed, targets))
+    if axis_name is None:
+        return _chunked(chunk_size, *vary_alike(hidden / temperature, unembed, targets))[:2]
+    targets -= lax.axis_index(axis_name) * len(unembed)
+    here = (targets >= 0) & (targets < len(unembed))
+    logprob, entropy, log_total = _chunked(chunk_size, *vary_alike(hidden / temperature, unembed, here * targets))
+    # The parts are joined outside the custom gradient, since pmap and shard_map transpose a sum differently.
+    below = log_total - lax.pmax(lax.stop_gradient(log_total), axis_name)
+    log_share = below - jnp.log(lax.psum(jnp.exp(below), axis_name))
+    return lax.psum((here * (logprob + log_share), jnp.exp(log_share) * (entropy - log_share)), axis_name)
 
 
 def _chunk(
@@ -73,9 +78,7 @@ def _chunk(
     return ids, weights, jnp.where(ids >= index * size, hidden @ weights.T, MASKED)
 
 
-def _forward(
-    size: int, axis_name: Hashable | None, hidden: Array, unembed: Array, targets: Array
-) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+def _forward(size: int, hidden: Array, unembed: Array, targets: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     def add_chunk(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         # `moment` is sum(exp(x - peak) * (x - peak)): centring on the peak keeps small entropies accurate.
         peak, mass, moment, picked = carry
@@ -90,21 +93,15 @@ def _forward(
     zero = jnp.zeros_like(targets, jnp.float32)
     chunks = -(-unembed.shape[0] // size)
     peak, mass, moment, picked = lax.fori_loop(0, chunks, add_chunk, (zero + MASKED, zero, zero, zero))
-    if axis_name is not None:
-        below = peak - (peak := lax.pmax(peak, axis_name))
-        mass, moment, picked = lax.psum(
-            (jnp.exp(below) * mass, jnp.exp(below) * (moment + mass * below), picked), axis_name
-        )
     log_mass = jnp.log(mass)
     entropy = log_mass - moment / mass
-    return (picked - peak - log_mass, entropy), (hidden, unembed, targets, peak + log_mass, entropy)
+    log_total = peak + log_mass
+    return (picked - peak - log_mass, entropy, log_total), (hidden, unembed, targets, log_total, entropy)
 
 
-def _backward(
-    size: int, axis_name: Hashable | None, saved: tuple[Array, ...], cotangents: tuple[Array, Array]
-) -> tuple[Array, Array, None]:
+def _backward(size: int, saved: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[Array, Array, None]:
     hidden, unembed, targets, log_total, entropy = saved
-    d_logprob, d_entropy = (cotangent[:, None] for cotangent in cotangents)
+    d_logprob, d_entropy, d_total = (cotangent[:, None] for cotangent in cotangents)
 
     def add_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         d_hidden, d_unembed = carry
@@ -112,7 +109,7 @@ def _backward(
         logprobs = logits - log_total[:, None]
         probs = jnp.exp(logprobs)
         is_target = (ids == targets[:, None]) & (ids >= index * size)
-        d_logits = d_logprob * (is_target - probs) - d_entropy * (probs * (logprobs + entropy[:, None]))
+        d_logits = d_logprob * (is_target - probs) + probs * (d_total - d_entropy * (logprobs + entropy[:, None]))
         d_weights = lax.dynamic_slice_in_dim(d_unembed, ids[0], size) + (d_logits.T @ hidden).astype(unembed.dtype)
         return d_hidden + d_logits @ weights, lax.dynamic_update_slice_in_dim(d_unembed, d_weights, ids[0], 0)
 
@@ -121,11 +118,10 @@ def _backward(
     return d_hidden, d_unembed, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(
-    size: int, axis_name: Hashable | None, hidden: Array, unembed: Array, targets: Array
-) -> tuple[Array, Array]:
-    return _forward(size, axis_name, hidden, unembed, targets)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunked(size: int, hidden: Array, unembed: Array, targets: Array) -> Any:
+    """The targets' log-probabilities, the entropies, and the logits' log-sum-exp."""
+    return _forward(size, hidden, unembed, targets)[0]
 
 
 _chunked.defvjp(_forward, _backward)

@@ -83,19 +83,15 @@ def test_a_loss_with_shared_weights_and_uneven_masks_equals_float64(how):
 
 def test_a_vocabulary_split_over_devices_equals_float64(how):
     rng = np.random.default_rng(2)
-    point, targets = (
-        (np.float32(rng.normal(size=(6, 5))), np.float32(rng.normal(size=(4, 7, 5)))),
-        [0, 6, 7, 13, 20, 27],
-    )
+    point = np.float32(rng.normal(size=(6, 5))), np.float32(rng.normal(size=(4, 7, 5)))
+    targets = np.array([0, 6, 7, 13, 20, 27])
 
     def total(hidden, part):
-        logprobs, entropy = kernels.logprobs_and_entropy(
-            hidden, part, np.array(targets), chunk_size=3, axis_name="rows"
-        )
+        logprobs, entropy = kernels.logprobs_and_entropy(hidden, part, targets, chunk_size=3, axis_name="rows")
         return (logprobs + 2 * entropy).sum()
 
     def expected(hidden, unembed):
-        logprobs, entropy = plain.logprobs_and_entropy(hidden, unembed.reshape(-1, 5), np.array(targets))
+        logprobs, entropy = plain.logprobs_and_entropy(hidden, unembed.reshape(-1, 5), targets)
         return (logprobs + 2 * entropy).sum()
 
     value, gradients = jax.value_and_grad(lambda *x: parallel(how, total, (None, 0))(*x).mean(), (0, 1))(*point)
