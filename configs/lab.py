@@ -4,7 +4,7 @@
 
 The warm start teaches the format and a poor habit, and RL has to mend it. Expect about 0.3 held-out accuracy after
 the first and 0.97 after the second, in 5 minutes on two cores. The default is GRPO, because with
-`--config.algorithm.name=mmpo` most seeds learn to write confident falsehoods: see docs/results.md.
+`--config.algorithm.name=mmpo` three of five seeds stall: see docs/results.md.
 """
 
 from mmpo_jax.config import Config, from_preset

@@ -45,7 +45,7 @@ def _paper_7b(config: Config) -> None:
     pod_7b(config)
     config.agent.update(memory_tokens=1024, max_turns=40)
     config.algorithm.update(segments=16)
-    config.rollout.temperature = 0.7
+    config.rollout.update(temperature=0.7, max_rows=16)
     config.eval.lengths = (2, 4, 6, 8)
     config.learner.row_tokens = 24576
     config.warm_start.update(steps=338, problems=16)  # about six epochs' worth of 900 demonstrations
@@ -54,3 +54,4 @@ def _paper_7b(config: Config) -> None:
 def _paper_14b(config: Config) -> None:
     _paper_7b(config)
     config.model.name = "Qwen/Qwen2.5-14B-Instruct"
+    config.mesh.tensor = 8

@@ -50,12 +50,16 @@ run() {
     fi
 }
 
-# Status 2 is the user's mistake, and 130 their Ctrl-C. Any other failure may be a pre-emption.
+# The user's mistake, a command that cannot be run, or Ctrl-C. Any other failure may be a pre-emption.
+is_final() {
+    (($1 == 2 || $1 == 126 || $1 == 127 || $1 == 130))
+}
+
 until_done() {
     local status used
     for ((used = 0; ; used++)); do
         "$1" && return || status=$?
-        ((status == 2 || status == 130 || used >= restarts)) && exit "$status"
+        if is_final "$status" || ((used >= restarts)); then exit "$status"; fi
         echo "The run ended with status $status. Restart $((used + 1)) of $restarts goes on from its last checkpoint." >&2
     done
 }

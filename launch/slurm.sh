@@ -20,7 +20,7 @@ export MMPO_COORDINATOR="\$(scontrol show hostnames "\$SLURM_JOB_NODELIST" | hea
 trap : TERM  # so that this script outlives the processes, which save first
 srun --wait=300 bash -c 'MMPO_PROCESS=\$SLURM_PROCID exec "\$@"' mmpo $(quoted "${command[@]}")
 status=\$?
-if ((status != 0 && status != 2 && \${SLURM_RESTART_COUNT:-0} < $restarts)); then
+if ((status != 0 && status != 2 && status != 126 && status != 127 && \${SLURM_RESTART_COUNT:-0} < $restarts)); then
     # A job that was cancelled is no longer running, and stays cancelled.
     [[ \$(squeue --noheader --format=%T --jobs="\$SLURM_JOB_ID") == RUNNING ]] && scontrol requeue "\$SLURM_JOB_ID"
 fi

@@ -12,6 +12,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 name='' zone='' type='' runtime=''
 read_flags "name zone type runtime" "$@"
 [[ $name && $zone && $type && $runtime ]] || refuse "give --name, --zone, --type and --runtime. See --help."
+[[ ${command[*]} == *gs://* ]] || echo "warning: the command names no gs:// folder, so a pre-emption loses the run." >&2
 
 tpu() {
     run gcloud compute tpus tpu-vm "$@" "--zone=$zone" --quiet
@@ -28,6 +29,14 @@ scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 run git -C "$(dirname "${BASH_SOURCE[0]}")/.." archive "--output=$scratch/mmpo_jax.tar" HEAD
 
+# Asks the processes to save and end.
+stop() {
+    tpu ssh "$name" --worker=all "--command=pkill -TERM -f '[m]mpo_jax[.](train|evaluate|probe)'" || true
+    exit 130
+}
+trap stop INT TERM
+
+existed=false
 attempt() {
     local state=''
     $dry_run || state=$(tpu describe "$name" "--format=value(state)" 2>/dev/null) || true
@@ -35,8 +44,12 @@ attempt() {
         tpu delete "$name" || return 1
     fi
     if [[ $state == PREEMPTED || -z $state ]]; then
-        tpu create "$name" "--accelerator-type=$type" "--version=$runtime" --spot || return 1
+        until tpu create "$name" "--accelerator-type=$type" "--version=$runtime" --spot; do
+            $existed || [[ $state ]] || refuse "the slice could not be created. Check the flags, or try again later."
+            sleep 60 # for capacity to return
+        done
     fi
+    existed=true
     tpu scp "$scratch/mmpo_jax.tar" "$name:" --worker=all || return 1
     tpu ssh "$name" --worker=all "--command=$install" || return 1
     tpu ssh "$name" --worker=all "--command=$start"
@@ -45,7 +58,8 @@ attempt() {
 attempt_or_pause() {
     attempt && return
     local status=$?
-    ((status == 2 || status == 130)) || sleep 60 # for the other hosts to end, or capacity to return
+    ((status != 75)) || echo "An earlier command still runs on $name." >&2
+    is_final "$status" || sleep 60 # for the other hosts to end
     return $status
 }
 

@@ -46,7 +46,9 @@ def test_the_local_dry_run_gives_each_process_its_number_and_the_same_words(shel
     assert "JAX_LOCAL_DEVICE_IDS=2,3" in printed.splitlines()[1].replace("\\", "")
 
 
-@pytest.mark.parametrize(("first", "second", "tries", "status"), [(0, 0, 1, 0), (0, 137, 3, 137), (2, 1, 1, 2)])
+@pytest.mark.parametrize(
+    ("first", "second", "tries", "status"), [(0, 0, 1, 0), (0, 137, 3, 137), (2, 1, 1, 2), (127, 127, 1, 127)]
+)
 def test_local_processes_start_again_unless_it_is_the_users_mistake(shell, first, second, tries, status):
     ending = f"echo $MMPO_PROCESS; exit $((MMPO_PROCESS ? {second} : {first}))"
     result = shell(ROOT / "launch/local.sh", "--restarts=2", "--", "bash", "-c", ending)
@@ -95,18 +97,30 @@ def test_the_tpu_dry_run_passes_the_same_words_through_ssh(shell):
     assert shown(shell("bash", "-c", printed[-1], tools={"gcloud": ssh})) == [[AWKWARD, "tpu", None]]
 
 
+def on_a_slice(shell, gcloud):
+    return shell(ROOT / "launch/tpu.sh", *SLICE, *COMMAND, tools={"gcloud": gcloud, "sleep": "", "git": ""})
+
+
 def test_a_tpu_slice_is_replaced_only_once_it_is_pre_empted(shell, tmp_path):
     gcloud = """
     echo "$4" >> calls
     if [[ $4 == describe ]]; then test -e lost && echo PREEMPTED || echo READY; fi
     if [[ $* == *MMPO_COORDINATOR* && ! -e lost ]]; then touch lost; exit 255; fi"""
-    assert (
-        shell(ROOT / "launch/tpu.sh", *SLICE, *COMMAND, tools={"gcloud": gcloud, "sleep": "", "git": ""}).returncode
-        == 0
-    )
-    assert (tmp_path / "calls").read_text().replace(
-        "\n", " "
-    ) == "describe scp ssh ssh describe delete create scp ssh ssh "
+    gcloud += "\nif [[ $4 == create && ! -e full ]]; then touch full; exit 1; fi"
+    result = on_a_slice(shell, gcloud)
+    assert result.returncode == 0 and "no gs:// folder" in result.stderr
+    calls = (tmp_path / "calls").read_text().replace("\n", " ")
+    assert calls == "describe scp ssh ssh describe delete create create scp ssh ssh "
+
+
+def test_a_tpu_slice_that_cannot_be_made_is_not_tried_again(shell):
+    result = on_a_slice(shell, 'echo "$4" >&2; exit 1')
+    assert result.returncode == 2 and result.stderr.count("create\n") == 1
+
+
+def test_a_signal_to_the_tpu_launcher_reaches_the_slice(shell):
+    result = on_a_slice(shell, "case $* in *MMPO_COORDINATOR*) kill $PPID ;; *pkill*) echo stopped ;; esac")
+    assert (result.returncode, result.stdout) == (130, "stopped\n")
 
 
 @pytest.mark.parametrize(

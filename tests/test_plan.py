@@ -49,7 +49,20 @@ def test_a_paper_preset_is_estimated_with_no_download_and_told_what_to_change(mo
     printed = capsys.readouterr().out
     for part in ("ESTIMATE", "does NOT fit", "rollout copy 14.19", "50% in decode", "mesh.tensor", "1 of the 2 chips"):
         assert part in printed
-    assert plan(load_config("hotpot:paper_7b"), "h100:16").fits
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides", "topology", "fits"),
+    [
+        ("hotpot:one_gpu", {}, "h100:1", True),
+        ("hotpot:one_gpu", {"rollout.max_rows": 64}, "h100:1", False),  # only its evaluation is too large
+        ("hotpot:paper_7b", {}, "h100:16", True),
+        ("memact:paper_7b", {}, "h100:16", True),
+        ("memact:paper_14b", {}, "h100:32", True),
+    ],
+)
+def test_the_presets_fit_by_the_estimate(preset, overrides, topology, fits):
+    assert plan(load_config(preset, overrides), topology).fits == fits
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,8 @@ def ask(
     if not any(map(str.strip, text.blocks())):
         raise UserError(f"{document} holds no text. Name a file that does.")
     policy = open_policy(config)
+    if config.agent.name in ("prune", "consolidate"):
+        raise UserError(f"ask needs an agent that reads, and the {config.agent.name} agent acts. Name another model.")
 
     def reading(advance: Callable[[int], Any]) -> Reading:
         def chunks() -> Iterator[str]:

@@ -70,6 +70,8 @@ def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosi
             f"Belief entropy in nats [95% interval]{', on GENERATED DATA' * setup.task.generated}. The score is "
             f"{config.task.headline}, with a mean of {score:.3f} over {config.eval.samples} rollouts a question."
         )
+        if unprobed := sum(not e.turns or e.failure is not None for group in rollouts for e in group):
+            caption += f" The correlations leave out {unprobed} that failed or wrote no memory."
         diagnosis = Diagnosis(measures, verdict(measures), caption)
         name = f"probe_{config.task[length_unit(config.task)]}_n{len(problems)}"
         write_text(folder / f"{name}.md", diagnosis.markdown())
@@ -93,10 +95,13 @@ def verdict(measures: Mapping[str, Mapping[str, Estimate]]) -> str:
     best = max(measures, key=lambda a: (sum(claims(measures[a]).values()), -np.nan_to_num(measures[a][_WITHIN].mean)))
     row, sides = measures[best], set(claims(measures[best]).values())
     word = "yes" if sides == {1} else "in part" if 1 in sides else "no" if -1 in sides else "cannot tell"
-    lines = [f"Verdict: {word}. The best anchor is {best}."]
+    lines = [f"Verdict: {word}." + f" The best anchor is {best}." * (len(measures) > 1)]
     lines += [f"- {_FINDINGS[found]} that its entropy {claim}." for claim, found in claims(row).items()]
     if row[_WITHIN].n < FEWEST:
-        lines.append("- Too few questions have rollouts that differ. Raise eval.problems, or warm-start the model.")
+        lines.append(
+            "- Too few questions have rollouts that differ. Raise eval.problems; if nearly all fail, warm-start the "
+            "model, and if nearly all succeed, make the task harder."
+        )
     if (wrong := row.get(_lower("wrong"))) and side(wrong, 0.5) < 1:
         lines.append("- A confidently wrong memory is not shown to rank behind the gold one, so RL may reward it.")
     return "\n".join(lines)

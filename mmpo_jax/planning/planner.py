@@ -13,7 +13,7 @@ from mmpo_jax.config import Config, check
 from mmpo_jax.evaluation.tables import Table
 from mmpo_jax.models import Decoder, make_mesh
 from mmpo_jax.models.known import KNOWN
-from mmpo_jax.models.sharding import AXES, mesh_sizes
+from mmpo_jax.models.sharding import AXES, mesh_sizes, row_shards
 from mmpo_jax.planning import estimates
 from mmpo_jax.planning.hardware import GIB, read_topology, tpu_devices
 from mmpo_jax.planning.programs import Program, arrays, bytes_on_a_chip, programs
@@ -71,12 +71,14 @@ def plan(config: Config, topology: str) -> Plan:
     else:
         mesh = AbstractMesh(tuple(mesh_sizes(chips, **config.mesh)), AXES)  # type: ignore[assignment]
     model = make_model(config, architecture, mesh, compiled_for=chip.platform)
-    held, each = arrays(config, model, work), list(programs(config, model, work))
+    heldout = dataclasses.replace(work, groups=config.eval.problems, group_size=1)  # which share no prefix
+    largest = max(work, heldout, key=lambda some: some.slots(config.rollout.max_rows, row_shards(mesh)))
+    held, each = arrays(config, model, largest), list(programs(config, model, largest))
     resident = {program.name: bytes_on_a_chip(program.held) for program in each}
     if compiled:
         working = {p.name: _working_bytes(p, chip.memory - resident[p.name]) for p in tqdm(each, "compiling")}
     else:
-        working = estimates.working_bytes(config, model, work, held)
+        working = estimates.working_bytes(config, model, largest, held)
     named = {
         "weights": (held.frozen, held.state.trained, held.state.reference),
         "optimiser": held.state.optimizer,
@@ -93,7 +95,7 @@ def plan(config: Config, topology: str) -> Plan:
         held=resident,
         working=working,
         idle=estimates.idle_shares(config, model, work, chips),
-        seconds=estimates.floor_seconds(config, model, work, held, chip),
+        seconds=estimates.floor_seconds(config, model, work, arrays(config, model, work), chip),
     )
     return dataclasses.replace(result, remedies=tuple(_remedies(result, config, model, chips)))
 
@@ -127,7 +129,8 @@ def _remedies(plan: Plan, config: Config, model: Decoder, chips: int) -> Iterato
     if over:
         yield "Give mesh.fsdp more chips" + ("." if config.model.lora_rank else ", or set model.lora_rank.")
     if model.mesh.size < chips:
-        yield f"The mesh uses {model.mesh.size} of the {chips} chips. Set mesh.fsdp or mesh.data to -1."
+        advice = f"Take a multiple of {model.mesh.size}" if -1 in config.mesh.values() else "Set mesh.fsdp to -1"
+        yield f"The mesh uses {model.mesh.size} of the {chips} chips, and several hosts need it to use all. {advice}."
     elif any(plan.idle.values()):
         yield "Raise algorithm.problems, or lower algorithm.mini_batches, to give every chip work."
 

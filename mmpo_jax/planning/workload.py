@@ -30,6 +30,10 @@ class Workload:
         requests = [Request(prompt, self.reply, group=group) for group in range(self.groups) for prompt in prompts]
         return blocks.plan(requests, max_rows, shards)[1]
 
+    def slots(self, max_rows: int, shards: int) -> int:
+        pool = self.pool(max_rows, shards)
+        return pool.blocks * (pool.shared + pool.rows * pool.own)
+
     @property
     def call_tokens(self) -> int:
         return self.shared + self.own + self.reply

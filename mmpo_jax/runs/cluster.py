@@ -13,7 +13,7 @@ from mmpo_jax.errors import UserError
 
 _SILENCE_SECONDS = 60  # after which the runtime takes a process for dead, and ends the others
 _LEAVING_SECONDS = 10
-_LOST = re.compile(r"Gloo|NCCL|DEADLINE_EXCEEDED|UNAVAILABLE|[Cc]oordination service")
+_LOST = re.compile(r"Gloo|[Cc]oordination service|^JaxRuntimeError.*(DEADLINE_EXCEEDED|UNAVAILABLE|remote process)")
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def joined(*, allowed: bool) -> Iterator[None]:
             yield
     except Exception as error:
         # An orderly exit waits for all processes, and the others may be waiting for this one's next array.
-        if lost := _LOST.search(f"{error} {error.__cause__}") and (error.__cause__ or error):
+        if lost := next((cause for cause in (error.__cause__, error) if _LOST.search(repr(cause))), None):
             print(
                 f"error: Process {hosts.index()} lost contact with another, which died or cannot be reached. Launch "
                 f"the same command again to go on from the last checkpoint. The runtime said: {lost!s:.300}",
@@ -76,3 +76,4 @@ def _join(address: str) -> None:
     if jax.default_backend() == "cpu":
         # A CPU program from the disk cache may start a loop's collectives and later ones in any order, and deadlock.
         jax.config.update("jax_enable_compilation_cache", False)
+        hosts.gather(None)  # they have only 30 seconds to connect, so do it before each loads its data

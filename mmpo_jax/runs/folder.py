@@ -7,11 +7,13 @@ from collections.abc import Iterator
 import filelock
 
 from mmpo_jax import hosts
+from mmpo_jax.config.schema import flatten
 from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import in_bucket, write_json
 from mmpo_jax.runs.record import Record, check_resumable, identity, read_record
 
 _OURS = ("metrics.jsonl", "checkpoints", "trajectories", "tensorboard", "report.html")
+_LOCAL = ("name", "compile_cache", "task.corpus", "task.retrieval_url")  # may differ between hosts
 
 
 @contextlib.contextmanager
@@ -36,7 +38,8 @@ def locked(folder: pathlib.Path, flag: str = "--workdir") -> Iterator[None]:
 
 def check_hosts_agree(record: Record) -> None:
     """Hosts with different models, data or settings would wait for each other for ever."""
-    first, *others = hosts.gather(identity(record))
+    settings = {key: value for key, value in flatten(record["config"]) if key not in _LOCAL}
+    first, *others = hosts.gather(settings | identity(record))
     for host, own in enumerate(others, 1):
         if different := [key for key in first | own if own.get(key) != first.get(key)]:
             raise UserError(f"{different[0]} differs between processes 0 and {host}. Give them the same inputs.")

@@ -57,6 +57,10 @@ def read_record(folder: pathlib.Path, name: str = "run.json") -> Record:
     try:
         record = json.loads(path.read_bytes())
         version, stored = record["format"], record["config"]
+    except FileNotFoundError:
+        raise UserError(
+            f"{folder} holds no run: it has no {name}. Name a run's folder. A model's folder goes in model.name."
+        ) from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not a run's record ({error!r}). Choose another folder.") from error
     if version != FORMAT:

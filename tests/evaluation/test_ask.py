@@ -11,7 +11,7 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import ask
 from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.rollout import CallRecord, Reply
-from mmpo_jax.runs import model_config
+from mmpo_jax.runs import model_config, run_config
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.tasks.lab import Lab
 from tests import tiny
@@ -45,6 +45,14 @@ def test_a_file_that_is_not_text_is_refused(content, named, tmp_path):
     (path := tmp_path / "document").write_bytes(content)
     with pytest.raises(UserError, match=named):
         ask("tiny", path, "Who?")
+
+
+def test_an_agent_that_acts_and_a_folder_with_no_run_are_refused(tmp_path):
+    (path := tmp_path / "document").write_text("Ann won.")
+    with pytest.raises(UserError, match="agent that reads"):
+        ask(tiny.smoke("lookup"), path, "Who?")
+    with pytest.raises(UserError, match="holds no run"):
+        run_config(tmp_path)
 
 
 def test_a_stream_is_cut_like_the_whole_text():

@@ -85,16 +85,14 @@ def test_a_run_outlives_a_killed_process_a_signal_to_one_and_a_change_of_mesh(tm
     train(longer, run)
     train(longer, alone := tmp_path / "alone")
     for ours, expected in zip(metrics(run), metrics(alone), strict=True):
-        same = expected.keys() - {"tokens_folded", "warm_start/tokens_folded"}
-        assert {key: ours[key] for key in same} == pytest.approx(
-            {key: expected[key] for key in same}, rel=1e-3, abs=1e-5
-        )
+        for key in expected.keys() - {"stage", "tokens_folded", "warm_start/tokens_folded"}:
+            assert ours[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), key
     calls = [[row["calls"] for row in trajectories.read(folder, "step_000002")] for folder in (run, alone)]
     assert calls[0] == calls[1]
 
 
 @pytest.mark.parametrize(
-    ("flag", "named"), [("--config.seed=1", "seed differs"), ("--workdir={}/own", "Not every host")]
+    ("flag", "named"), [("--config.steps=1", "steps differs"), ("--workdir={}/own", "Not every host")]
 )
 def test_hosts_that_disagree_say_so(tmp_path, flag, named):
     command = [*TRAIN, f"--workdir={tmp_path}/run"]
