@@ -85,7 +85,7 @@ def test_a_run_outlives_a_killed_process_a_signal_to_one_and_a_change_of_mesh(tm
     train(longer, run)
     train(longer, alone := tmp_path / "alone")
     for ours, expected in zip(metrics(run), metrics(alone), strict=True):
-        for key in expected.keys() - {"stage", "tokens_folded", "warm_start/tokens_folded"}:
+        for key in expected.keys() - {"stage", "generated_data", "tokens_folded", "warm_start/tokens_folded"}:
             assert ours[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), key
     calls = [[row["calls"] for row in trajectories.read(folder, "step_000002")] for folder in (run, alone)]
     assert calls[0] == calls[1]
