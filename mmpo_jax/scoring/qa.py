@@ -1,4 +1,4 @@
-"""Answer matching."""
+"""The scores of question answering."""
 
 import collections
 import re
