@@ -22,6 +22,7 @@ def test_peers_get_prompts_of_the_workloads_size():
     assert [turn["sampled_tokens"] for turn in turns] == [64, 64, 16]
 
 
+@pytest.mark.slow
 def test_every_rollout_is_trained_in_full_and_nothing_compiles_once_warm():
     result = ours.time_steps(workloads.experiment(workloads.Workload(2, 4, 60, sampled_tokens=16), "tiny"), steps=2)
     assert (result["tokens_trained"], result["tokens_dense"]) == (8 * 16, 8 * 76)

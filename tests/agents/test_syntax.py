@@ -57,7 +57,9 @@ def test_other_templates_get_brackets_and_a_manual():
     assert "search[query]: " in prompt and "prune_context[memory|delete_ids,...]: " in prompt
 
 
-@pytest.mark.parametrize("syntax", [Json(), Json("", "parameters", ""), Brackets(), Letters()], ids=repr)
+@pytest.mark.parametrize(
+    "syntax", [Json(), Json("", "parameters", ""), Brackets(), Letters()], ids=lambda syntax: type(syntax).__name__
+)
 def test_what_is_written_is_read_back_and_noise_is_at_worst_a_bad_call(syntax):
     pruning = Action(PRUNE.name, {"memory": 'a | b, [c] "é" {}', "delete_ids": ["1", "12"]})
     for action in (search("x | y"), pruning, Action("look", {})):

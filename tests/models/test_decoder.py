@@ -58,6 +58,7 @@ def test_the_older_rope_spelling_gives_the_same_logits(tmp_path, name):
     assert_stored_logits(*models.load(folder), name)
 
 
+@pytest.mark.slow
 def test_real_smollm2_equals_transformers(optimised):
     name, stored = "HuggingFaceTB/SmolLM2-135M-Instruct", np.load(EXPECTED / "smollm2.npz")
     try:

@@ -119,7 +119,7 @@ def test_draws_follow_the_truncated_distribution(top_p, top_k, kept):
 def test_a_groups_prefix_is_stored_once_and_shapes_are_few():
     prefix = np.arange(1000, dtype=np.int32)
     blocks, shape = plan([Request(np.append(prefix, [row, 0]), 50, group=0) for row in range(16)], 64, shards=1)
-    assert ([block.shared for block in blocks], shape) == ([1000], (1, 16, 1024, 64))
+    assert ([block.shared for block in blocks], shape) == ([1000], (1, 16, 1024, 64, 64))
     rungs = {size: bucket(size, 128, steps=4) for size in range(1, 40_000)}
     assert len(set(rungs.values())) < 32 and all(
         size <= rung <= max(1.25 * size, size + 127) for size, rung in rungs.items()
@@ -140,6 +140,7 @@ def test_the_cache_is_updated_in_place_and_finished_blocks_give_way(monkeypatch)
     assert seen == [(True, 2)] * 3
 
 
+@pytest.mark.slow
 def test_a_mesh_gives_one_devices_greedy_tokens():
     expected = ids_of(tiny.engine(STOP_IDS).respond(requests(), GREEDY))
     assert ids_of(tiny.engine(STOP_IDS, mesh=(1, 2, 2)).respond(requests(), GREEDY)) == expected

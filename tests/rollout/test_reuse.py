@@ -19,7 +19,11 @@ def appender(problem):
 
 @pytest.mark.parametrize(
     ("options", "reused"),
-    [({"lora": True}, "all"), ({"mesh": (1, 2, 2)}, "all"), ({"max_rows": 4}, "some")],
+    [
+        ({"lora": True}, "all"),
+        pytest.param({"mesh": (1, 2, 2)}, "all", marks=pytest.mark.slow),
+        ({"max_rows": 4}, "some"),
+    ],
     ids=["lora", "mesh", "too few places"],
 )
 def test_appended_turns_run_only_their_new_tokens_and_give_the_same_logprobs(options, reused, monkeypatch):

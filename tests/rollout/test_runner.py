@@ -21,6 +21,7 @@ def scripted(agent, group_size=1, context=1000, **options):
     return run_episodes(agent, [PROBLEM], script, GREEDY, group_size=group_size, **options)[0]
 
 
+@pytest.mark.slow
 def test_turns_that_only_append_fold_into_one_path():
     engine = tiny.engine()
     [group] = run_episodes(outside.appender(None), [PROBLEM], engine, Sampling(), group_size=6)

@@ -18,6 +18,7 @@ from tests.agents.test_fractured import Dice
 from tests.tiny import smoke
 
 
+@pytest.mark.slow
 def test_mmpo_trains_the_prune_agent_in_a_flaky_environment_and_the_run_keeps_every_edit(tmp_path, monkeypatch):
     def step(self, action):
         if action.arguments.get("query", "").endswith("7"):

@@ -94,6 +94,7 @@ def test_a_run_outlives_a_killed_process_a_signal_to_one_and_a_change_of_mesh(tm
 @pytest.mark.parametrize(
     ("flag", "named"), [("--config.steps=1", "steps differs"), ("--workdir={}/own", "Not every host")]
 )
+@pytest.mark.slow
 def test_hosts_that_disagree_say_so(tmp_path, flag, named):
     command = [*TRAIN, f"--workdir={tmp_path}/run"]
     for status, errors in map(finish, by_hand(command, [*command, flag.format(tmp_path)])):

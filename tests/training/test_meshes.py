@@ -36,7 +36,9 @@ def measured(mesh):
     )
 
 
-@pytest.mark.parametrize("mesh", [(8, 1, 1), (1, 8, 1), (2, 2, 2), (1, 4, 2)])
+@pytest.mark.parametrize(
+    "mesh", [(2, 2, 2), *(pytest.param(mesh, marks=pytest.mark.slow) for mesh in [(8, 1, 1), (1, 8, 1), (1, 4, 2)])]
+)
 def test_a_mesh_gives_one_devices_tokens_loss_and_gradients_from_a_share_of_the_bytes(mesh):
     (ids, loss, gradients, sizes), alone = measured(mesh), measured((1, 1, 1))
     assert ids == alone[0]

@@ -44,6 +44,7 @@ def unbroken(tmp_path_factory):
     return metrics(folder)
 
 
+@pytest.mark.slow
 def test_sigkill_between_saves_and_in_mid_save_resumes_to_the_same_metrics(tmp_path, unbroken):
     moments = [
         lambda: len(metrics(tmp_path)) >= 4,  # in the warm start, a step past its checkpoint
@@ -63,6 +64,7 @@ def test_sigkill_between_saves_and_in_mid_save_resumes_to_the_same_metrics(tmp_p
     assert not list(tmp_path.glob("checkpoints/*tmp*"))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_first_and_a_second_process_is_refused(tmp_path, unbroken):
     process = start(tmp_path, "--config.checkpoint_every=100", SEND_SIGTERM="1")
     wait_for(process, (tmp_path / "run.json").exists)

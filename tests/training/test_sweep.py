@@ -7,6 +7,7 @@ from mmpo_jax.training.trainer import Trainer
 from tests.training.test_train import untimed
 
 
+@pytest.mark.slow
 def test_arms_share_a_warm_start_equal_their_own_runs_and_are_not_run_twice(lab_run, tmp_path, monkeypatch):
     warmed, warm_step = [], Trainer.warm_step
     monkeypatch.setattr(Trainer, "warm_step", lambda self, step: warmed.append(step) or warm_step(self, step))

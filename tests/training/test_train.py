@@ -53,6 +53,7 @@ def test_rl_raises_a_reward_of_the_users_own():
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.15
 
 
+@pytest.mark.slow
 def test_an_agent_that_appends_and_acts_trains_and_resumes_with_its_tasks_state(tmp_path):
     options = {
         **APPENDER,
@@ -76,6 +77,7 @@ def test_an_agent_that_appends_and_acts_trains_and_resumes_with_its_tasks_state(
     assert not np.array_equal(*(t.state.trained["params"]["layers"]["q"] for t in (continued, fresh)))
 
 
+@pytest.mark.slow
 def test_bfloat16_compute_keeps_float32_weights_that_feel_small_updates():
     options = {
         "model__dtype": "bfloat16",
@@ -101,6 +103,7 @@ def test_loras_reference_holds_no_second_copy_of_the_base():
     )
 
 
+@pytest.mark.slow
 def test_several_skipped_steps_stop_the_run(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"3 steps in a row.*no episode has a reward"):
         train(smoke(**APPENDER, task__reward="tests.outside:no_reward"), tmp_path / "unrewarded")
@@ -110,6 +113,7 @@ def test_several_skipped_steps_stop_the_run(tmp_path, monkeypatch):
     assert read_lines(tmp_path / "diverged" / "metrics.jsonl")[-1]["warm_start/grad_norm"] is None
 
 
+@pytest.mark.slow
 def test_without_supporting_sentences_the_warm_start_uses_transcripts_or_says_it_is_skipped(tmp_path, capsys):
     data, chats = tmp_path / "qa.jsonl", tmp_path / "chats.jsonl"
     data.write_text(

@@ -82,6 +82,7 @@ def test_the_forest_gives_the_loss_and_gradients_of_separate_sequences(seed, lor
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_a_mesh_gives_one_devices_gradients_and_the_step_compiles_once(lora):
     groups, (one, state), (many, sharded) = random_groups(0), begin(lora=lora), begin(lora=lora, mesh=(1, 2, 2))
     assert_close(many.gradients(sharded, many.fold(groups))[0], one.gradients(state, one.fold(groups))[0])
