@@ -1,6 +1,6 @@
 """Times `ask` on a generated document, and ends with a line of JSON. Run it at two lengths to see how it scales.
 
-example: python -m benchmarks.ask --model=tiny --tokens=175000
+example: python -m benchmarks.ask --model=tiny --tokens=175000 [--config.KEY=VALUE ...]
 """
 
 import argparse
@@ -12,14 +12,15 @@ import time
 import numpy as np
 
 from benchmarks import measure
+from mmpo_jax import cli
 from mmpo_jax.data.generated import generate
 from mmpo_jax.evaluation import ask
 from mmpo_jax.runs import model_config
 from mmpo_jax.runs.policy import open_policy
 
 
-def time_ask(model: str, tokens: int) -> dict[str, float | str]:
-    config, examples = model_config(model, {"compile_cache": ""}), generate("validation", 100)
+def time_ask(model: str, tokens: int, overrides: dict[str, str]) -> dict[str, float | str]:
+    config, examples = model_config(model, {"compile_cache": "", **overrides}), generate("validation", 100)
     codec, rng, written = open_policy(config).codec, np.random.default_rng(0), 0
     paragraphs = [document.text + "\n" for example in examples for document in example.documents]
     with tempfile.TemporaryDirectory() as folder:
@@ -38,4 +39,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="tiny")
     parser.add_argument("--tokens", type=int, default=175_000)
-    print(json.dumps(time_ask(**vars(parser.parse_args()))))
+    flags, overrides = cli.parse(parser, None)
+    print(json.dumps(time_ask(flags.model, flags.tokens, overrides)))

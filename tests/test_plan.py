@@ -25,6 +25,7 @@ def test_known_models_have_the_parameters_that_their_cards_state(size, billions)
     assert sum(math.prod(weight.shape) for weight in weights) / 1e9 == pytest.approx(billions, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_planned_arrays_are_those_of_a_real_trainer():
     config = tiny.smoke(mesh__fsdp=4, mesh__tensor=2, model__lora_rank=2, model__dtype="bfloat16")
     planned, trainer = plan(config, "h100:8").arrays, Trainer(build(config))

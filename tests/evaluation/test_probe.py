@@ -68,6 +68,7 @@ def test_the_verdict_follows_the_truth(sign, word, tmp_path, monkeypatch):
     assert measures["share with gold lower than empty"].mean == (sign > 0)
 
 
+@pytest.mark.slow
 def test_all_three_anchors_are_measured_and_saved(tmp_path, capsys):
     command.main(["--config=hotpot:smoke", "--config.eval.samples=2", "--config.eval.problems=2", f"--out={tmp_path}"])
     shown = capsys.readouterr().out
@@ -80,6 +81,7 @@ def test_all_three_anchors_are_measured_and_saved(tmp_path, capsys):
     assert len(set(means)) == 3
 
 
+@pytest.mark.slow
 def test_without_supporting_sentences_only_the_rollouts_count(tmp_path):
     data = tmp_path / "qa.json"
     data.write_text(json.dumps([{"question": q, "answer": "a", "context": f"text {q}"} for q in "xy"]))

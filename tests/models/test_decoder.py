@@ -124,6 +124,7 @@ def test_a_saved_model_keeps_its_adapters_update_and_its_tie(tmp_path, name):
     assert np.abs(apply(merged, ids) - apply(params, ids)).max() > 0.1
 
 
+@pytest.mark.slow
 def test_init_gives_the_loaded_structure_and_remat_changes_no_gradient():
     (model, params), ids = tiny.model(), np.arange(9)[None]
     assert jax.tree.map(np.shape, model.init(jax.random.key(0), ids)) == jax.tree.map(np.shape, params)

@@ -22,7 +22,7 @@ def appender(problem):
     [
         ({"lora": True}, "all"),
         pytest.param({"mesh": (1, 2, 2)}, "all", marks=pytest.mark.slow),
-        ({"max_rows": 4}, "some"),
+        pytest.param({"max_rows": 4}, "some", marks=pytest.mark.slow),
     ],
     ids=["lora", "mesh", "too few places"],
 )

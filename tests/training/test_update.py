@@ -126,6 +126,7 @@ def test_a_non_finite_update_is_skipped_and_counted():
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), before)
 
 
+@pytest.mark.slow
 def test_importance_weights_are_capped_and_move_the_ratio_to_the_trainer():
     (learner, state), groups = begin(Objective(), importance_cap=2.0), random_groups(3)
     total, gaps = 0.0, []
