@@ -88,10 +88,10 @@ def run_episodes(
         if running.episode.failure is None:
             running.episode.stats = {**running.episode.stats, **running.usage.stats()}
     # A problem may hold an environment, which cannot travel.
-    played = hosts.gather([[vars(running.episode) | {"problem": None} for running in group] for group in groups])
+    own: list[list[dict[str, Any]]] = [[vars(one.episode) | {"problem": None} for one in group] for group in groups]
     return [
         [Episode(**fields | {"problem": problem}) for fields in group]
-        for problem, group in zip(problems, itertools.chain(*played), strict=True)
+        for problem, group in zip(problems, itertools.chain(*hosts.gather(own)), strict=True)
     ]
 
 
