@@ -88,9 +88,9 @@ def run_episodes(
         if running.episode.failure is None:
             running.episode.stats = {**running.episode.stats, **running.usage.stats()}
     # A problem may hold an environment, which cannot travel.
-    own: list[list[dict[str, Any]]] = [[vars(one.episode) | {"problem": None} for one in group] for group in groups]
+    own = [[{key: value for key, value in vars(one.episode).items() if key != "problem"} for one in g] for g in groups]
     return [
-        [Episode(**fields | {"problem": problem}) for fields in group]
+        [Episode(problem, **fields) for fields in group]
         for problem, group in zip(problems, itertools.chain(*hosts.gather(own)), strict=True)
     ]
 
