@@ -46,6 +46,7 @@ def test_the_smoke_run_fills_its_folder_and_labels_generated_data(tmp_path, monk
     assert all(text in shown for text in ("GENERATED DATA", "memory 1:", "outcomes were equal", str(result.workdir)))
 
 
+@pytest.mark.slow
 def test_rl_raises_a_reward_of_the_users_own():
     options = {"task__reward": "tests.outside:low_ids", "algorithm__turn_bonus": "tests.outside:short_memories"}
     trainer = Trainer(build(smoke(**options, learner__learning_rate=1e-2, rollout__temperature=0.7)))
