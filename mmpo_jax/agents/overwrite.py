@@ -1,11 +1,13 @@
 """MemAgent's agent: read a chunk, rewrite the memory, and in the end answer from the memory alone."""
 
+import dataclasses
 import itertools
 import re
+from collections.abc import Generator
 
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
-from mmpo_jax.rollout import Call, Demonstration, Memory, Outcome, Steps, Template, system, user
+from mmpo_jax.rollout import Call, Demonstration, Memory, Outcome, Reply, Steps, Template, system, user
 from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.scoring import last_boxed
 from mmpo_jax.tasks import Reading
@@ -28,7 +30,8 @@ class Overwrite:
         if options.answer_after and not options.answer_prompt:
             raise UserError("agent.answer_after is set, but our prompt asks for a box. Set agent.answer_prompt too.")
         self.memory_prompt = _template(options.memory_prompt or _MEMORY_PROMPTS[options.layout])
-        self.memory_prompt.check("agent.memory_prompt", ["chunk", "memory"], ["question"])
+        places = ["question", "limit"] if options.memory_chars else ["question"]
+        self.memory_prompt.check("agent.memory_prompt", ["chunk", "memory"], places)
         self.answer_prompt = _template(options.answer_prompt or _ANSWER_PROMPT)
         self.answer_prompt.check("agent.answer_prompt", ["question", "memory"])
 
@@ -39,13 +42,17 @@ class Overwrite:
                 "Make its problems mmpo_jax.tasks.Reading, or set agent.name."
             )
         memory: Content = self._options.empty_memory
+        limit, cuts = self._options.memory_chars, 0
         for chunk in reading.chunks:
-            prompt = self.memory_prompt.fill(question=reading.question, chunk=chunk, memory=memory)
-            memory = yield Call([*self._opening, user(prompt)], self._options.memory_tokens)
+            prompt = self.memory_prompt.fill(question=reading.question, chunk=chunk, memory=memory, limit=str(limit))
+            reply = yield Call([*self._opening, user(prompt)], self._options.memory_tokens)
+            memory = reply.text[:limit] if 0 < limit < len(reply.text) else reply
+            cuts += reply.truncated or memory is not reply
             yield Memory(memory)
-        return (yield from self.answer(reading, memory))
+        outcome = yield from self.answer(reading, memory)
+        return dataclasses.replace(outcome, stats={**outcome.stats, "cuts": cuts}) if limit else outcome
 
-    def answer(self, reading: Reading, memory: Content) -> Steps:
+    def answer(self, reading: Reading, memory: Content) -> Generator[Call, Reply, Outcome]:
         prompt = self.answer_prompt.fill(question=reading.question, memory=memory)
         reply = yield Call([*self._opening, user(prompt)], self._options.answer_tokens)
         if phrase := self._options.answer_after:

@@ -68,12 +68,14 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 
 def read_options(key: str, given: Config, known: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    """A built-in's own options. `known` lists each one's choices, the default first; a lone number allows any."""
+    """A built-in's own options. `known` lists each one's choices, the default first; a lone one allows any."""
     options = {name: choices[0] for name, choices in known.items()}
     for name, value in given.items():
         if name not in known:
             raise UserError(f"The config has no key '{key}.{name}'. {suggest(name, known)}")
-        if isinstance(options[name], str) and value not in known[name]:
+        if isinstance(options[name], str) and len(known[name]) == 1:
+            value = str(value)
+        elif isinstance(options[name], str) and value not in known[name]:
             raise UserError(f"{key}.{name} cannot be {value!r}. {suggest(str(value), known[name])}")
         if not isinstance(options[name], str) and type(value) not in (int, type(options[name])):
             raise UserError(f"{key}.{name} cannot be {value!r}. Give a number like {options[name]}.")

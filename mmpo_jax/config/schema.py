@@ -42,6 +42,7 @@ _DEFAULTS = {
         "documents": 10,
         "chunk_tokens": 512,
         "objectives": 0,
+        "sessions": 0,
         "corpus": "",
         "retrieval_url": "",
         "options": {},
@@ -50,6 +51,7 @@ _DEFAULTS = {
         "name": "overwrite",
         "layout": "shared",
         "memory_tokens": 128,
+        "memory_chars": 0,
         "answer_tokens": 32,
         "system_prompt": "",
         "memory_prompt": "",
@@ -102,6 +104,7 @@ _DEFAULTS = {
         "temperature": 0.0,
         "top_p": 1.0,
         "lengths": (),
+        "memory_sizes": (),
         "methods": ("agent", "full_context", "no_memory"),
         "samples": 5,
         "yarn_factor": 0.0,
@@ -170,8 +173,11 @@ def check(config: Config) -> None:
                 raise UserError(f"{key} is {value}. Make it {rule}.")
     if config.algorithm.mini_batches > config.algorithm.problems:
         raise UserError("algorithm.mini_batches is above algorithm.problems, and a group is never split. Lower it.")
-    if not all(type(length) is int and length > 0 for length in config.eval.lengths):
-        raise UserError(f"eval.lengths is {config.eval.lengths}. Give whole numbers above 0, such as 50,100,200.")
+    for key in ("eval.lengths", "eval.memory_sizes"):
+        if not all(type(size) is int and size > 0 for size in values[key]):
+            raise UserError(f"{key} is {values[key]}. Give whole numbers above 0, such as 50,100,200.")
+    if config.eval.memory_sizes and not config.agent.memory_chars:
+        raise UserError("eval.memory_sizes varies agent.memory_chars, which is 0. Set that, or give no sizes.")
     for method in config.eval.methods or [""]:
         if method not in _METHODS:
             raise UserError(f"eval.methods cannot hold {method!r}. {suggest(str(method), _METHODS)}")
@@ -182,7 +188,7 @@ def check(config: Config) -> None:
 
 def length_unit(task: Config | Mapping[str, Any]) -> str:
     """The key of `task` that `eval.lengths` varies."""
-    return "objectives" if task["objectives"] else "documents"
+    return next((unit for unit in ("objectives", "sessions") if task[unit]), "documents")
 
 
 def is_option(key: str) -> bool:

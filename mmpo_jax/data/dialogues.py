@@ -12,6 +12,9 @@ class Utterance:
     speaker: str
     text: str
 
+    def __str__(self) -> str:
+        return f"{self.speaker}: {self.text}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Session:
@@ -28,6 +31,9 @@ class Question:
     kind: str = ""
     date: datetime.datetime | None = None
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def dated(self) -> str:
+        return f"({self.date:%Y-%m-%d}) {self.question}" if self.date else self.question
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,12 +25,26 @@ from mmpo_jax.tasks.lab import Lab
 from mmpo_jax.tasks.lookup import Lookup
 from mmpo_jax.tasks.multi_qa import MultiQa
 from mmpo_jax.tasks.ruler import Ruler
+from mmpo_jax.tasks.supersede import Supersede
 from mmpo_jax.tasks.webshop import WebShop
 
 Groups = list[list[Episode]]
 
-_TASKS = {"hotpot": Hotpot, "lab": Lab, "ruler": Ruler, "multi_qa": MultiQa, "lookup": Lookup, "webshop": WebShop}
-_USED_BY = {"objectives": ("multi_qa", "lookup"), "corpus": ("multi_qa", "webshop"), "retrieval_url": ("multi_qa",)}
+_TASKS = {
+    "hotpot": Hotpot,
+    "lab": Lab,
+    "ruler": Ruler,
+    "multi_qa": MultiQa,
+    "lookup": Lookup,
+    "webshop": WebShop,
+    "supersede": Supersede,
+}
+_USED_BY = {
+    "objectives": ("multi_qa", "lookup"),
+    "corpus": ("multi_qa", "webshop"),
+    "retrieval_url": ("multi_qa",),
+    "sessions": ("supersede",),
+}
 _REHEARSED_PROBLEMS = 8
 HELD_OUT = 0  # in a seed; training's streams count from 1
 

@@ -35,6 +35,7 @@ class Task(abc.ABC):
     """
 
     generated: bool = False  # whether every output must be labelled as coming from generated data
+    has_lengths: bool = True  # False if held-out problems are used as given, whatever `eval.lengths` says
     notes: Sequence[str] = ()  # shown when a run starts
     state: Any = None  # JSON data that `problem` depends on, such as a difficulty; it is checkpointed
 

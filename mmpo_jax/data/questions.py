@@ -1,0 +1,33 @@
+"""The questions of a file of conversations, as a task uses them."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from mmpo_jax.data.conversations import read_conversations
+from mmpo_jax.data.dialogues import Conversation, Question
+from mmpo_jax.errors import UserError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Asked:
+    source: str
+    questions: Sequence[tuple[Conversation, Question]]
+    fingerprint: str
+
+    def describe(self) -> dict[str, Any]:
+        return {"source": self.source, "examples": len(self.questions), "fingerprint": self.fingerprint}
+
+
+def read_asked(path: str, kind: str = "") -> Asked:
+    """All questions of a file, or those of one `kind`."""
+    conversations, digest = read_conversations(path), hashlib.sha256(kind.encode())
+    every = [(conversation, question) for conversation in conversations for question in conversation.questions]
+    if not every:
+        raise UserError(f"{path} has conversations but no questions. Add some: docs/data.md shows how.")
+    if not (chosen := [pair for pair in every if kind in ("", pair[1].kind)]):
+        raise UserError(f"{path} has no question of the kind {kind!r}. {suggest(kind, {q.kind for _, q in every})}")
+    for conversation in conversations:
+        digest.update(ascii(conversation).encode())
+    return Asked(path + f", {kind} questions" * bool(kind), chosen, digest.hexdigest()[:16])

@@ -1,0 +1,32 @@
+"""How hard the training conversations are. The level rises with success, and is the task's state."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from mmpo_jax.tasks.supersede.stories import Difficulty
+
+START = {"level": 0, "correct": 0, "played": 0}
+_WINDOW = 64  # episodes between decisions
+_LONGEST = 48  # sessions, unless the held-out conversations have more
+
+
+def difficulty(level: int, full: Difficulty) -> Difficulty:
+    """Level 0 has no update. Level 3 is `full`, and each level above it has half as many sessions again."""
+    short = dataclasses.replace(full, sessions=min(full.sessions, 3))
+    first = [
+        dataclasses.replace(short, plots=("kept",), asides=("chat",)),
+        dataclasses.replace(short, plots=("kept", "update"), asides=("chat",), facts=min(full.facts, 2)),
+        dataclasses.replace(short, plots=("kept", "update", "implicit", "retraction")),
+    ]
+    if level < len(first):
+        return first[level]
+    sessions = round(full.sessions * 1.5 ** (level - len(first)))
+    return dataclasses.replace(full, sessions=min(sessions, max(_LONGEST, full.sessions)))
+
+
+def advance(state: Mapping[str, int], correct: int, played: int, full: Difficulty, needed: float) -> dict[str, int]:
+    level, correct, played = state["level"], state["correct"] + correct, state["played"] + played
+    if played < _WINDOW:
+        return {"level": level, "correct": correct, "played": played}
+    rises = correct >= needed * played and difficulty(level + 1, full) != difficulty(level, full)
+    return START | {"level": level + rises}

@@ -1,0 +1,121 @@
+"""The task: read dated sessions one by one, then say what is true now."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmpo_jax.config import Config
+from mmpo_jax.config.loading import read_options
+from mmpo_jax.data.dialogues import Session
+from mmpo_jax.data.questions import Asked, read_asked
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Demonstration, Episode
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.scoring import currency
+from mmpo_jax.tasks.interface import Reading, Task
+from mmpo_jax.tasks.supersede import curriculum
+from mmpo_jax.tasks.supersede.stories import NONE, VALUES, Difficulty, Story, tell
+from mmpo_jax.tasks.supersede.wording import FRAMES, TOPICS
+
+_SIZES = {"train": 100_000, "eval": 10_000}
+_OPTIONS: dict[str, Sequence[Any]] = {
+    "held_out": ("validation", "test"),
+    "facts": (3,),
+    "asides": (1,),
+    "stale_penalty": (0.5,),
+    "promote_at": (0.6,),
+    "kind": ("",),
+}
+_ABSTENTIONS = (NONE, "unknown", "not known", "not mentioned", "do not know", "don't know")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class History(Reading):
+    stale: tuple[str, ...] | None = None  # real data labels none
+    level: int | None = None  # of the curriculum
+
+
+class Supersede(Task):
+    def __init__(self, config: Config, codec: Codec) -> None:
+        task, self._codec, self._empty = config.task, codec, config.agent.empty_memory
+        self._options = options = read_options("task.options", task.options, _OPTIONS)
+        self._chunk_tokens = task.chunk_tokens
+        self._full = Difficulty(task.sessions, options["facts"], asides_each=options["asides"])
+        if task.sessions < 2:
+            raise UserError(f"task.sessions is {task.sessions}, and a fact needs 2 to change. Raise it.")
+        for key, low, high in (("facts", 1, len(TOPICS)), ("asides", 1, 1000), ("promote_at", 0, 1)):
+            if not low <= options[key] <= high:
+                raise UserError(f"task.options.{key} is {options[key]}. Make it from {low} to {high}.")
+        if not 0 <= options["stale_penalty"] < np.inf:
+            raise UserError(f"task.options.stale_penalty is {options['stale_penalty']}. Make it at least 0.")
+        paths = {"train": task.train_data, "eval": task.eval_data}
+        self._real = {split: read_asked(path, options["kind"]) for split, path in paths.items() if path}
+        self.generated = self.has_lengths = "eval" not in self._real
+        if list(self._real) == ["eval"]:
+            self.notes = ["The training conversations are generated. Only the held-out ones are real."]
+        self.state = dict(curriculum.START)
+
+    def size(self, split: str) -> int:
+        return len(self._real[split].questions) if split in self._real else _SIZES[split]
+
+    def problem(self, split: str, index: int, rng: np.random.Generator) -> History:
+        if split in self._real:
+            return self._recorded(self._real[split], index)
+        name, level = ("train", self.state["level"]) if split == "train" else (self._options["held_out"], None)
+        rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
+        story = tell(self._full if level is None else curriculum.difficulty(level, self._full), name, rng)
+        chunks = self._chunks(story.sessions)
+        return History(
+            id=f"{name}-{index}-{story.plot}",
+            question=story.question,
+            answers=_ABSTENTIONS if story.current == NONE else (story.current,),
+            chunks=chunks,
+            stale=story.stale,
+            level=level,
+            # Only the form of notes is shown: no demonstration has a fact that changes.
+            demonstration=self._teach(story) if level == 0 and len(chunks) == len(story.sessions) else None,
+        )
+
+    def score(self, episode: Episode) -> Mapping[str, float]:
+        history = episode.problem
+        assert isinstance(history, History)
+        if history.stale is None:
+            correct = float(currency(episode.answer, history.answers or _ABSTENTIONS) == "correct")
+            return {"correct": correct, "net": correct}
+        verdict = currency(episode.answer, history.answers, history.stale, (*VALUES, *_ABSTENTIONS))
+        correct, stale, ambiguous, dropped = (float(verdict == v) for v in ("correct", "stale", "ambiguous", "wrong"))
+        net = correct - self._options["stale_penalty"] * (stale + ambiguous)
+        level = {} if history.level is None else {"level": history.level}
+        return {"correct": correct, "net": net, "stale": stale, "ambiguous": ambiguous, "dropped": dropped, **level}
+
+    def observe(self, episodes: Sequence[Episode]) -> None:
+        if "train" not in self._real:
+            correct = sum(int(episode.scores["correct"]) for episode in episodes)
+            self.state = curriculum.advance(self.state, correct, len(episodes), self._full, self._options["promote_at"])
+
+    def describe(self, split: str) -> Mapping[str, Any]:
+        if split in self._real:
+            return self._real[split].describe()
+        name = split if split == "train" else self._options["held_out"]
+        fingerprint = hashlib.sha256(repr((TOPICS, FRAMES)).encode()).hexdigest()[:16]
+        return {"source": f"generated conversations, {name}", "examples": _SIZES[split], "fingerprint": fingerprint}
+
+    def _recorded(self, asked: Asked, index: int) -> History:
+        conversation, question = asked.questions[index]
+        chunks = self._chunks(conversation.sessions)
+        return History(id=question.id, question=question.dated(), answers=question.answers, chunks=chunks)
+
+    def _chunks(self, sessions: Iterable[Session]) -> tuple[str, ...]:
+        """A session that is too long is split, and each piece bears the date."""
+        return tuple(
+            f"{session.date:%Y-%m-%d}\n{piece}\n"
+            for session in sessions
+            for piece in self._codec.split("\n".join(map(str, session.turns)), self._chunk_tokens)
+        )
+
+    def _teach(self, story: Story) -> Demonstration:
+        notes = ["; ".join(f"{topic}: {value}" for topic, value in truth.items()) for truth in story.truths]
+        return Demonstration([*(note or self._empty for note in notes), story.current])
