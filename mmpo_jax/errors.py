@@ -1,7 +1,9 @@
 """The user's mistakes and interruptions."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(ValueError):
@@ -17,6 +19,13 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__("Stopped with all finished steps saved. Run the same command to go on.")
         self.signal = signal
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f'This needs {module} ({error}). Install it with: pip install "mmpo_jax[{extra}]"') from error
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

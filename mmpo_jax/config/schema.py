@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import ml_collections
 
+from mmpo_jax.config.addresses import check_address
 from mmpo_jax.errors import UserError, suggest
 
 Config: TypeAlias = ml_collections.ConfigDict
@@ -30,6 +31,8 @@ _DEFAULTS = {
         "context": 0,
         "tiny": {"layers": 2, "width": 64, "heads": 4, "kv_heads": 2},
     },
+    "endpoint": {"url": "", "concurrency": 8, "seconds": 120.0, "retries": 4, "reasoning_tokens": 0},
+    "judge": {"url": "", "model": "", "temperature": 0.0},
     "task": {
         "name": "hotpot",
         "train_data": "",
@@ -137,7 +140,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
         "task.chunk_tokens agent.memory_tokens agent.answer_tokens algorithm.problems algorithm.mini_batches "
         "algorithm.probe_tokens rollout.temperature rollout.max_rows rollout.act_seconds learner.clip_norm "
         "learner.row_tokens learner.max_skipped warm_start.problems eval.problems "
-        "agent.observation_tokens agent.prune_every",
+        "agent.observation_tokens agent.prune_every endpoint.concurrency endpoint.seconds",
     ),
 ]
 
@@ -181,6 +184,11 @@ def check(config: Config) -> None:
     for method in config.eval.methods or [""]:
         if method not in _METHODS:
             raise UserError(f"eval.methods cannot hold {method!r}. {suggest(str(method), _METHODS)}")
+    for key in ("endpoint.url", "judge.url"):
+        if values[key]:
+            check_address(key, values[key], "/v1")
+    if bool(config.judge.url) != bool(config.judge.model):
+        raise UserError("A judge needs both judge.url and judge.model. Set both, or neither.")
     tiny = config.model.tiny
     if tiny.width % (2 * tiny.heads) or tiny.heads % tiny.kv_heads:
         raise UserError("model.tiny.width must be a multiple of twice its heads, and its heads one of its kv_heads.")

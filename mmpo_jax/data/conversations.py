@@ -1,18 +1,16 @@
 """Reads dated sessions with their questions: LongMemEval, LoCoMo, MSC, or plain chat messages."""
 
-import contextlib
 import datetime
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mmpo_jax.data.dates import EPOCH, read_date
 from mmpo_jax.data.dialogues import Conversation, Question, Session, Utterance
-from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields
+from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields, placed
 from mmpo_jax.data.records import read_records
-from mmpo_jax.errors import UserError
 
 Fields = Mapping[str, Any]
 
@@ -26,7 +24,7 @@ def read_conversations(path: str | os.PathLike[str]) -> Sequence[Conversation]:
     forms = {"haystack_sessions": _longmemeval, "conversation": _locomo, "dialog": _msc}
     conversations, chats = list[Conversation](), dict[str, list[tuple[Fields, str]]]()
     for number, (place, record) in enumerate(read_records(path)):
-        with _placed(place):
+        with placed(place):
             fields = _fields(record)
             if form := next((read for key, read in forms.items() if isinstance(fields.get(key), list | dict)), None):
                 conversations.append(form(fields, str(number)))
@@ -34,14 +32,6 @@ def read_conversations(path: str | os.PathLike[str]) -> Sequence[Conversation]:
                 name = as_text(_first(fields, ("conversation_id", "conversation"), "0"), "the conversation's id")
                 chats.setdefault(name, []).append((fields, place))
     return conversations + [_chat(name, records) for name, records in chats.items()]
-
-
-@contextlib.contextmanager
-def _placed(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Malformed as error:
-        raise UserError(f"{place}: {error}. Mend or remove it; docs/data.md shows the forms.") from None
 
 
 def _longmemeval(fields: Fields, default_id: str) -> Conversation:
@@ -91,7 +81,7 @@ def _chat(name: str, records: Sequence[tuple[Fields, str]]) -> Conversation:
     """A record is a session, a question or a message. Messages that name no session form one for each day."""
     date, questions, by_session = EPOCH, list[Question](), dict[Any, tuple[datetime.datetime, list[Utterance]]]()
     for fields, place in records:
-        with _placed(place):
+        with placed(place):
             if "question" in fields:
                 cited = (as_text(item, "the evidence") for item in as_list(fields.get("evidence", [])))
                 questions.append(_question(fields, f"{name}-{len(questions)}", cited))
@@ -102,7 +92,7 @@ def _chat(name: str, records: Sequence[tuple[Fields, str]]) -> Conversation:
             _, turns = by_session.setdefault(key := str(named), (date, []))
             for message in as_list(fields.get("messages", dict(fields))):
                 turns.append(_utterance(message, f"D{list(by_session).index(key) + 1}:{len(turns) + 1}"))
-    with _placed(records[0][1]):
+    with placed(records[0][1]):
         return _sorted(name, [Session(date, tuple(turns)) for date, turns in by_session.values()], questions)
 
 

@@ -3,16 +3,15 @@
 import os
 
 from mmpo_jax.data.examples import Document
-from mmpo_jax.data.fields import Malformed, as_text, named_fields
+from mmpo_jax.data.fields import Malformed, as_text, named_fields, placed
 from mmpo_jax.data.records import read_records
-from mmpo_jax.errors import UserError
 
 
 def read_corpus(path: str | os.PathLike[str]) -> list[Document]:
     """Records with `contents`, whose first line is the title, or with `text` and an optional `title`."""
     documents = []
     for place, record in read_records(path):
-        try:
+        with placed(place):
             fields = named_fields(record, ("contents", "text", "title"))
             if "text" in fields:
                 title, text = as_text(fields.get("title", ""), "the title"), as_text(fields["text"], "the text")
@@ -21,8 +20,6 @@ def read_corpus(path: str | os.PathLike[str]) -> list[Document]:
                 documents.append(titled(as_text(fields["contents"], "the contents")))
             else:
                 raise Malformed(f"it has neither contents nor text (its keys are {', '.join(record)})")
-        except Malformed as error:
-            raise UserError(f"{place}: {error}. Mend or remove it.") from None
     return documents
 
 

@@ -1,15 +1,25 @@
 """A record's fields, however their keys are spelt and their values typed."""
 
+import contextlib
 import math
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from mmpo_jax.data.records import plain_key
+from mmpo_jax.errors import UserError
 
 
 class Malformed(Exception):
     """What is wrong with a record. Its reader adds the place."""
+
+
+@contextlib.contextmanager
+def placed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as error:
+        raise UserError(f"{place}: {error}. Mend or remove it; docs/data.md shows the forms.") from None
 
 
 def named_fields(record: Mapping[str, Any], used: Collection[str]) -> dict[str, Any]:

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmpo_jax.data.examples import Document, Example
-from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields
+from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields, placed
 from mmpo_jax.data.records import plain_key, read_records
-from mmpo_jax.errors import UserError
 
 _ANSWER_KEYS = ("answer", "answers", "golden_answers", "answer_aliases")
 _DOCUMENT_KEYS = ("context", "paragraphs", "documents")
@@ -18,10 +17,8 @@ def read_qa(path: str | os.PathLike[str]) -> Sequence[Example]:
     """Every record of a file, or a `UserError` that names the first one that cannot be read."""
     examples: list[Example] = []
     for place, record in read_records(path):
-        try:
+        with placed(place):
             examples.append(_example(record, default_id=str(len(examples))))
-        except Malformed as error:
-            raise UserError(f"{place}: {error}. Mend or remove it; docs/data.md shows the forms.") from None
     return examples
 
 

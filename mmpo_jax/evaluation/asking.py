@@ -46,7 +46,7 @@ def ask(
         return Reading(id=os.fspath(document), question=question, chunks=held)
 
     rehearse(policy.agent, reading(lambda characters: None), None, policy.codec, policy.context)
-    engine, sampling = policy.engine(), Sampling(config.eval.temperature, config.eval.top_p)
+    engine, sampling = policy.backend(), Sampling(config.eval.temperature, config.eval.top_p)
     with tqdm(desc="reading", total=text.characters, unit="char", unit_scale=True) as bar:
         [[episode]] = run_episodes(
             policy.agent,

@@ -7,7 +7,7 @@ import numpy as np
 from mmpo_jax.rollout import Episode, Problem
 from mmpo_jax.tasks import Task
 
-SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds"})
+SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds", "judged"})
 COSTS = (
     "peak_tokens",
     "prompt_tokens",

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from mmpo_jax.agents import Overwrite
+from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation.setup import Groups, Setup
 from mmpo_jax.models.sharding import row_shards
@@ -48,7 +49,7 @@ def adapt(setup: Setup, method: str) -> Setup:
         return agent.answer(reading, "".join(reading.chunks) if method == "full_context" else config.agent.empty_memory)
 
     setup, architecture = dataclasses.replace(setup, agent=baseline), setup.model.architecture
-    if method == "no_memory" or not config.eval.yarn_factor:
+    if method == "no_memory" or config.endpoint.url or not config.eval.yarn_factor:
         return setup
     if architecture.rope.kind != "default":
         raise UserError(
@@ -57,6 +58,18 @@ def adapt(setup: Setup, method: str) -> Setup:
     rope = architecture.rope.with_yarn(config.eval.yarn_factor, architecture.max_positions)
     model = setup.model.clone(architecture=dataclasses.replace(architecture, rope=rope, max_positions=rope.reach))
     return dataclasses.replace(setup, model=model, context=config.model.context or rope.reach)
+
+
+def resize(setup: Setup, characters: int) -> Setup:
+    """The agent with another cap on its notes. A larger cap raises the token budget in proportion."""
+    if not isinstance(setup.agent, Overwrite):
+        raise UserError("eval.memory_sizes needs the overwrite agent. Give no sizes.")
+    own = setup.config.agent
+    tokens = max(own.memory_tokens, own.memory_tokens * characters // own.memory_chars)
+    config = overridden(setup.config, {"agent.memory_chars": characters, "agent.memory_tokens": tokens})
+    setup = dataclasses.replace(setup, config=config, agent=Overwrite(config))
+    setup.rehearse("eval", probed=False)
+    return setup
 
 
 def batch_size(setup: Setup, method: str, example: Problem) -> int:

@@ -17,7 +17,7 @@ from mmpo_jax.rollout.belief import Probe
 from mmpo_jax.rollout.runner import Backend, run_episodes
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.rollout.scripted import rehearse
-from mmpo_jax.runs.policy import Policy, open_policy
+from mmpo_jax.runs.policy import Policy, open_policy, refuse_endpoint
 from mmpo_jax.runs.runtime import limit_compiled_programs
 from mmpo_jax.tasks import Mission, Task
 from mmpo_jax.tasks.hotpot import Hotpot
@@ -115,6 +115,8 @@ def prepare(config: Config) -> Setup:
 
 def prepare_heldout(config: Config, *, probed: bool) -> Setup:
     """For commands that train nothing. With a held-out file named, no training data is fetched or read."""
+    if probed:
+        refuse_endpoint(config, "Belief entropy, which `probe` and best_of_n use,")
     task = config.task  # WebShop's training files may hold its catalogue
     if task.eval_data and (task.name in ("hotpot", "multi_qa") or (task.name == "webshop" and not task.train_data)):
         config = overridden(config, {"task.train_data": task.eval_data})

@@ -1,13 +1,16 @@
 """Tables for the terminal, for Markdown files and for the report."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from mmpo_jax.evaluation.cells import JUDGED
 from mmpo_jax.evaluation.heldout import COSTS
 from mmpo_jax.evaluation.statistics import Estimate
 
 Score = Mapping[str, Any]  # a row of scores.jsonl
+
+_VERDICTS = ("correct", "stale", "ambiguous", "dropped")
 
 
 class Table(NamedTuple):
@@ -33,17 +36,57 @@ def by_length(scores: Sequence[Score]) -> Table:
     header = [length_name(s) + (f", {s['tokens']:,.0f} tokens" if s["tokens"] else "") for s in columns.values()]
     rows = [[name, *(_cell(row.get(length)) for length in columns), _retained(row)] for name, row in cells.items()]
     names = " or ".join(dict.fromkeys(score["score"] for score in shown))
-    label = ", on GENERATED DATA" * any(score["generated_data"] for score in shown)
-    return Table(f"Held-out {names} [95% interval]{label}", ["Method", *header, "Retained"], rows)
+    return Table(f"Held-out {names} [95% interval]{_label(shown)}", ["Method", *header, "Retained"], rows)
 
 
 def of_scores(scores: Sequence[Score]) -> list[Table]:
     several = len({score["model"] for score in scores}) > 1
-    spent = {
-        f"{score['model']}: " * several + f"{score['method']}, {length_name(score)}": score.get("stats", {})
-        for score in scores
-    }
-    return [by_length(scores), *costs(spent)]
+    cells: dict[str, dict[str, Score]] = {}
+    for score in scores:
+        name = f"{score['model']}: " * several + f"{score['method']}, {length_name(score)}"
+        cells.setdefault(name, {})[score["score"]] = score
+    judged = [{**score, "headline": True} for score in scores if score["score"] == JUDGED]
+    spent = {name: next(iter(cell.values())).get("stats", {}) for name, cell in cells.items()}
+    found = [by_length(scores), *([by_length(judged)] if judged else []), _gaps(cells), _errors(cells), *costs(spent)]
+    return [table for table in found if table.rows]
+
+
+def _gaps(cells: Mapping[str, Mapping[str, Score]]) -> Table:
+    tested = [(name, score) for name, cell in cells.items() for score in cell.values() if "gap" in score]
+    rows = [
+        [
+            name,
+            score["score"],
+            _estimate(gap),
+            f"{gap['wins']} / {gap['losses']}",
+            "" if gap["p"] is None else f"{gap['p']:.2g}",
+        ]
+        for name, score in tested
+        for gap in [score["gap"]]
+    ]
+    caption = (
+        f"The gap: full context less each method, on the questions that both finished{_label(s for _, s in tested)}"
+    )
+    return Table(caption, ["Method", "Score", "Gap [95%]", "Wins / losses", "McNemar p"], rows)
+
+
+def _errors(cells: Mapping[str, Mapping[str, Score]]) -> Table:
+    shown = {name: cell for name, cell in cells.items() if cell.keys() >= set(_VERDICTS)}
+    rows = []
+    for name, cell in shown.items():
+        cuts = cell["stale"]["stats"].get("cuts")
+        rows.append([name, *(f"{cell[kind]['mean']:.3f}" for kind in _VERDICTS), "" if cuts is None else f"{cuts:.2f}"])
+    caption = f"Shares of the answers, and notes cut in an episode{_label(cell['stale'] for cell in shown.values())}"
+    return Table(caption, ["Method", *_VERDICTS, "cuts"], rows)
+
+
+def _label(scores: Iterable[Score]) -> str:
+    return ", on GENERATED DATA" * any(score["generated_data"] for score in scores)
+
+
+def _estimate(values: Mapping[str, Any]) -> str:
+    low, high = (math.nan if values[end] is None else values[end] for end in ("low", "high"))
+    return f"{Estimate(values['mean'], low, high, values['n']).text()} n={values['n']}"
 
 
 def costs(stats: Mapping[str, Mapping[str, float]]) -> list[Table]:
@@ -67,9 +110,7 @@ def _cell(score: Score | None) -> str:
         return ""
     if score["failed"] == score["n"]:
         return f"all {score['n']} failed"
-    low, high = (math.nan if score[end] is None else score[end] for end in ("low", "high"))
-    failed = f", {score['failed']} failed" * (score["failed"] > 0)
-    return f"{Estimate(score['mean'], low, high, score['n']).text()} n={score['n']}{failed}"
+    return _estimate(score) + f", {score['failed']} failed" * (score["failed"] > 0)
 
 
 def _retained(row: Mapping[int, Score]) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.kernels.forest import shared_length
+from mmpo_jax.rollout.prompts import Message
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class Request:
     stop: Sequence[str] = ()
     choices: Sequence[str] = ()
     extends: tuple[int, ...] | None = None  # the seed of the call before, if this one only appends to its messages
+    messages: Sequence[Message] = ()  # what `prompt` encodes, for a backend that takes text
 
 
 class Block(NamedTuple):

@@ -32,6 +32,8 @@ class Engine:
     With several hosts, each gives it the same requests and gets all replies.
     """
 
+    can_score = True
+
     def __init__(
         self,
         model: Decoder,

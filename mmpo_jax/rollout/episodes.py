@@ -18,6 +18,7 @@ class CallRecord:
     reply: Reply
     trained: bool = True  # False for a closed choice
     turn: int = 0  # calls after the last memory have `len(episode.turns)`
+    failure: str | None = None  # why a server gave no reply
 
 
 @dataclasses.dataclass
@@ -41,7 +42,7 @@ class Episode:
     penalty: float = 0.0
     audit: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # how each call's context came about
     failure: str | None = None  # why it ended without an answer
-    act_failed: bool = False  # the failure came from an act, so another try may succeed
+    act_failed: bool = False  # the failure came from an act or a server, so another try may succeed
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     reward: float | None = None  # None leaves it out of its group's statistics and of the update
     advantages: list[float] = dataclasses.field(default_factory=list)  # one for each turn, then the answer's

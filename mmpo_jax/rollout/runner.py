@@ -22,6 +22,7 @@ from mmpo_jax.rollout.sampling import Sampling
 class Backend(Protocol):
     codec: Codec
     context: int  # the most tokens in a prompt and its reply
+    can_score: bool  # whether it has the whole distribution, which closed choices and the belief probe need
 
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]: ...
 
@@ -47,11 +48,11 @@ def run_episodes(
     With `take_turn`, each turn goes to it and not into its episode. With `audit`, each episode gets an audit log.
     With several hosts, each is given all problems, plays its share of them, and gets all episodes.
     """
-    groups = [
-        [_Running(agent(p), Episode(p), first_group + group, rollout, take_turn) for rollout in range(group_size)]
-        for group in hosts.share(len(problems))
-        for p in [problems[group]]
-    ]
+
+    def start(group: int, rollout: int) -> _Running:
+        return _Running(agent(problems[group]), Episode(problems[group]), first_group + group, rollout, take_turn)
+
+    groups = [[start(group, rollout) for rollout in range(group_size)] for group in hosts.share(len(problems))]
     episodes = [running for group in groups for running in group]
     for running in episodes:
         running.advance()
@@ -61,29 +62,17 @@ def run_episodes(
         asking = []
         for running in episodes:
             if isinstance(call := running.waiting_for, Call):
-                call_seed = (*seed, running.group, running.rollout, running.usage.calls)
-                prompt = backend.codec.encode(call.messages, call.tools)
-                extends = running.seed if tuple(call.messages[: len(running.seen)]) == running.seen else None
-                request = Request(prompt, call.max_tokens, call_seed, running.group, call.stop, call.choices, extends)
+                request = running.request(call, backend.codec, seed)
                 try:
                     check_fit(request, backend.codec, backend.context)
-                    asking.append((running, request, tuple(call.messages)))
+                    asking.append((running, request))
                 except UserError as error:
                     running.advance(error=error)
-        by_host = hosts.gather([request for _, request, _ in asking])
+        by_host = hosts.gather([request for _, request in asking])
         first = sum(map(len, by_host[: hosts.index()]))
-        records = backend.respond([request for some in by_host for request in some], sampling)[
-            first : first + len(asking)
-        ]
-        for (running, request, messages), record in zip(asking, records, strict=True):
-            if audit:
-                entry = {"tokens": len(record.prompt), **changes(running.seen, messages), "reply": record.reply.text}
-                running.episode.audit.append(entry)
-            running.seen, running.seed = messages, request.seed
-            running.usage.add(len(record.prompt), len(record.ids))
-            if keep_calls:
-                running.episode.calls.append(dataclasses.replace(record, turn=len(running.episode.turns)))
-            running.advance(record.reply)
+        records = backend.respond(list(itertools.chain(*by_host)), sampling)
+        for (running, request), record in zip(asking, records[first : first + len(asking)], strict=True):
+            running.take(request, record, keep=keep_calls, audit=audit)
     for running in episodes:
         if running.episode.failure is None:
             running.episode.stats = {**running.episode.stats, **running.usage.stats()}
@@ -117,6 +106,25 @@ class _Running:
     seed: tuple[int, ...] | None = None  # of that call
     waiting_for: Call | Act | None = None
 
+    def request(self, call: Call, codec: Codec, seed: tuple[int, ...]) -> Request:
+        messages, seed = tuple(call.messages), (*seed, self.group, self.rollout, self.usage.calls)
+        extends = self.seed if messages[: len(self.seen)] == self.seen else None
+        prompt = codec.encode(messages, call.tools)
+        return Request(prompt, call.max_tokens, seed, self.group, call.stop, call.choices, extends, messages)
+
+    def take(self, request: Request, record: CallRecord, *, keep: bool, audit: bool) -> None:
+        if record.failure:
+            self.advance(error=ConnectionError(record.failure))
+            return
+        if audit:
+            changed = changes(self.seen, request.messages)
+            self.episode.audit.append({"tokens": len(record.prompt), **changed, "reply": record.reply.text})
+        self.seen, self.seed = tuple(request.messages), request.seed
+        self.usage.add(len(record.prompt), len(record.ids))
+        if keep:
+            self.episode.calls.append(dataclasses.replace(record, turn=len(self.episode.turns)))
+        self.advance(record.reply)
+
     def advance(self, value: Any = None, error: Exception | None = None) -> None:
         """Runs the agent to its next call or act. An `error` that it does not catch fails only this episode."""
         acting, self.waiting_for = isinstance(self.waiting_for, Act), None
@@ -136,7 +144,7 @@ class _Running:
             if raised is not error:
                 raise
             self.episode.failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            self.episode.act_failed = acting
+            self.episode.act_failed = acting or isinstance(error, ConnectionError)
             return
         if not isinstance(step, Call | Act):
             raise UserError(f"The agent yielded {step!r:.80}. Yield a Call, an Act or a Memory.")

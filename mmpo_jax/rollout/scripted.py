@@ -30,6 +30,8 @@ class Demonstration:
 class Script:
     """A backend that gives the next of `replies`, or of those that they hold for the request's group."""
 
+    can_score = True
+
     def __init__(
         self, replies: Iterable[Content] | Mapping[Any, Iterable[Content]], codec: Codec, context: int
     ) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -13,7 +15,9 @@ from mmpo_jax.models.sharding import check_divisible
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout import Agent
 from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.endpoint import UNLIMITED, Endpoint, EstimatingCodec
 from mmpo_jax.rollout.engine import Engine
+from mmpo_jax.rollout.runner import Backend
 from mmpo_jax.runs.runtime import configure_process
 from mmpo_jax.runs.sources import Source, open_source
 
@@ -38,6 +42,24 @@ class Policy:
         sizes = {"max_rows": self.config.rollout.max_rows, "row_tokens": self.config.learner.row_tokens}
         return Engine(self.model, variables or self.weights(), self.codec, context=self.context, **sizes)
 
+    def backend(self, weights: Callable[[], Tree] | None = None) -> Backend:
+        """The config's endpoint, or else the engine."""
+        if url := self.config.endpoint.url:
+            return open_endpoint(self.config, url, self.config.model.name, context=self.context)
+        return self.engine(weights() if weights else None)
+
+
+def open_endpoint(config: Config, url: str, model: str, **options: Any) -> Endpoint:
+    return Endpoint(**config.endpoint.to_dict() | {"url": url, "model": model}, **options)
+
+
+def refuse_endpoint(config: Config, what: str) -> None:
+    if config.endpoint.url:
+        raise UserError(
+            f"{what} needs the model's whole next-token distribution, which an endpoint does not give. "
+            "Unset endpoint.url, and name a local model."
+        )
+
 
 def make_model(config: Config, architecture: Architecture, mesh: Mesh, compiled_for: str = "") -> Decoder:
     check_divisible(architecture, mesh)
@@ -51,7 +73,7 @@ def open_policy(config: Config) -> Policy:
     check(config)
     make_agent = resolve("agent.name", config.agent.name, _AGENTS, "config", optional="codec")
     source = open_source(config)
-    codec = Codec(source.chat)
+    codec = EstimatingCodec() if config.endpoint.url else Codec(source.chat)
     agent = (
         make_agent(config, codec=codec) if "codec" in inspect.signature(make_agent).parameters else make_agent(config)
     )
@@ -61,7 +83,7 @@ def open_policy(config: Config) -> Policy:
             "the config and returns the function that plays a problem."
         )
     model = make_model(config, source.architecture, make_mesh(**config.mesh))
-    limit = model.architecture.max_positions
+    limit = UNLIMITED if config.endpoint.url else model.architecture.max_positions
     if config.model.context > limit:
         raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")
     context, options = config.model.context or limit, config.agent

@@ -32,6 +32,7 @@ _FREE = (
     ),
     *("learner.row_tokens", "learner.max_skipped", "eval.every", "audit"),
     *("task.corpus", "task.retrieval_url"),  # what is searched counts in the data's fingerprint
+    *("endpoint.concurrency", "endpoint.seconds", "endpoint.retries", "judge.url", "judge.model", "judge.temperature"),
     *("eval.lengths", "eval.memory_sizes", "eval.methods", "eval.samples", "eval.yarn_factor"),
 )
 

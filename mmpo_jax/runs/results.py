@@ -17,7 +17,7 @@ _RECORD = "evaluation.json"
 _DECIDING = (
     *("seed", "model.name", "model.dtype", "model.context", "model.tiny.", "agent.", "task.name", "task.eval_data"),
     *("task.chunk_tokens", "task.first_answer_only", "task.options.", "algorithm.anchor", "algorithm.probe_"),
-    *("rollout.temperature", "rollout.top_", "eval.temperature", "eval.top_p"),
+    *("rollout.temperature", "rollout.top_", "eval.temperature", "eval.top_p", "endpoint.reasoning_tokens"),
 )
 _DATA_AND_MODEL = ("model.name", "task.eval_data", "task.options.held_out")
 

@@ -30,7 +30,7 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
 
     config, overrides = defaults(), overrides or {}
     config.model.name = name = os.fspath(name)
-    if name == "tiny":
+    if name == "tiny" or overrides.get("endpoint.url"):
         return overridden(config, overrides)
     if (as_path(name) / "run.json").exists():
         config = run_config(name)
@@ -43,6 +43,7 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
             config.update_from_flattened_dict({key: stored[key] for key in EXPORTED})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"Cannot read {path}: {error}. Upgrade mmpo_jax, or export the run again.") from error
+    config.endpoint.url = ""  # a folder does not decide where the user's text and key are sent
     # A model may come from anyone, and naming an agent imports its module.
     if ":" in config.agent.name and "agent.name" not in overrides:
         raise UserError(f"{name} names code to run. If you trust it, pass --config.agent.name={config.agent.name}.")

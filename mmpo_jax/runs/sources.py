@@ -1,4 +1,4 @@
-"""What `model.name` stands for: the tiny model, a Hub name or folder, a PEFT adapter, or an earlier run."""
+"""What `model.name` stands for: the tiny model, a Hub name or folder, a PEFT adapter, an earlier run, or a served model."""
 
 import dataclasses
 import functools
@@ -37,6 +37,8 @@ class Source:
 
 def open_source(config: Config) -> Source:
     name = config.model.name
+    if config.endpoint.url:
+        return _served(config)
     if name == "tiny":
         return _tiny(config)
     if (folder := as_path(name)).is_dir():
@@ -83,6 +85,17 @@ def _tiny(config: Config) -> Source:
         return cast({"params": params}, dtype)
 
     return Source("tiny", architecture, chat, lambda: "from scratch", weights)
+
+
+def _served(config: Config) -> Source:
+    """A server tells nothing of its model but the name, so the tiny model's shapes stand in."""
+
+    def weights(model: Decoder, dtype: str) -> Tree:
+        raise UserError("An endpoint gives no weights. Unset endpoint.url.")
+
+    name = f"{config.model.name} at {config.endpoint.url}"
+    fingerprint = hashlib.sha256(name.encode()).hexdigest()[:16]
+    return dataclasses.replace(_tiny(config), name=name, fingerprint=lambda: fingerprint, weights=weights)
 
 
 def run_base(folder: pathlib.Path) -> Source:

@@ -1,13 +1,13 @@
 """Retrievers: BM25 in this process, or the user's server."""
 
 import logging
-import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import urllib3
 
+from mmpo_jax.config.addresses import check_address
 from mmpo_jax.data import Document
 from mmpo_jax.data.corpus import titled
 from mmpo_jax.errors import UserError
@@ -56,17 +56,7 @@ class Server:
 
     def __init__(self, url: str, seconds: float, retries: int, patience: float = 60.0) -> None:
         """A search that has waited for `patience` seconds is never sent, since its episode has given up."""
-        try:
-            parts = urllib.parse.urlsplit(url)
-            usable = (
-                parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc
-            )
-        except ValueError:
-            usable = False
-        if not usable:
-            raise UserError(
-                "task.retrieval_url must look like http://HOST:PORT/retrieve, with no password: run.json stores it."
-            )
+        parts = check_address("task.retrieval_url", url, "/retrieve", query=True)
         self._patience = patience
         self._url = url if parts.path.strip("/") else parts._replace(path="/retrieve").geturl()
         retry = urllib3.Retry(

@@ -52,7 +52,8 @@ TOPICS = {
     "pet": Topic(
         "have a pet {}|keep a {} at home|look after a pet {}|own a pet {}|"
         "care for a pet {}|share the house with a {}|raise a {} as a pet|feed a pet {} daily",
-        "The shelter let me take the {} home.|The vet met my new {}.|I named my new {} today.|My new {} slept by my bed.",
+        "The shelter let me take the {} home.|The vet met my new {}.|"
+        "I named my new {} today.|My new {} slept by my bed.",
         "What pet do I have?|Which animal do I keep?|What animal is my pet?|Which pet do I own?",
         "cat|parrot|rabbit|turtle|hamster|goat|lizard|pony|canary|ferret|frog|duck|mouse|poodle|crab|pigeon|"
         "dog|snake|goldfish|pig|gerbil|finch|toad|sheep|rat|tortoise|gecko|chicken|hedgehog|donkey|spider|beagle",
@@ -90,7 +91,8 @@ TOPICS = {
         "attend a {} course|work on {} grammar|learn to speak {}|memorise {} vocabulary",
         "I enrolled in {} for beginners.|I bought my first {} dictionary.|"
         "My first {} lesson was hard.|My new {} tutor gave me homework.",
-        "What language do I study?|Which language am I learning?|What language am I studying?|Which language do I learn?",
+        "What language do I study?|Which language am I learning?|"
+        "What language am I studying?|Which language do I learn?",
         "French|Greek|Hindi|Dutch|Korean|Swedish|Turkish|Latin|Welsh|Thai|Czech|Hebrew|Swahili|Danish|Tamil|Malay|"
         "German|Japanese|Finnish|Persian|Bengali|Romanian|Catalan|Zulu|"
         "Spanish|Russian|Chinese|Portuguese|Hungarian|Norwegian|Vietnamese|Sanskrit",
@@ -102,7 +104,8 @@ FRAMES = {
     "statement": "I {new}.|By the way, I {new}.|You should know that I {new}.|About me: I {new}.|"
     "Just so you know, I {new}.|I {new}, as it happens.|For the record, I {new}.|It is true that I {new}.",
     "update": "I {new} now.|These days I {new}.|I used to {old}, but now I {new}.|Things changed, and I {new}.|"
-    "Nowadays I {new}.|I {new} now, though I used to {old}.|Since last week I {new}.|I once did {old}, but today I {new}.",
+    "Nowadays I {new}.|I {new} now, though I used to {old}.|"
+    "Since last week I {new}.|I once did {old}, but today I {new}.",
     "reversion": "I {new} again.|I went back, so I {new}.|I switched back and {new}.|Like before, I {new}.|"
     "Once more I {new}.|As in the old days, I {new}.|I changed back, and I {new}.|I {new} once again.",
     "retraction": "I no longer {old}.|I do not {old} any more.|I quit, so I do not {old}.|Forget that I {old}.|"
