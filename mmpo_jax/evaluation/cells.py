@@ -16,7 +16,7 @@ JUDGED = "judged"
 
 
 def scores(setup: Setup, length: int, rows: Sequence[Row], full_context: Sequence[Row]) -> Iterator[Row]:
-    """A row of scores.jsonl for each score. `full_context` has that baseline's results on the same questions, or none."""
+    """A row of scores.jsonl for each score. `full_context` has that baseline's results, or none."""
     config, method = setup.config, rows[0]["method"]
     for name in rows[0]["scores"]:
         values = [row["scores"][name] for row in rows]

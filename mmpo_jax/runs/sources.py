@@ -1,4 +1,4 @@
-"""What `model.name` stands for: the tiny model, a Hub name or folder, a PEFT adapter, an earlier run, or a served model."""
+"""What `model.name` stands for: the tiny model, a Hub name or folder, a PEFT adapter, a run, or a served model."""
 
 import dataclasses
 import functools

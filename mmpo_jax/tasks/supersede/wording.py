@@ -43,7 +43,8 @@ TOPICS = {
     "car": Topic(
         "drive a {}|own a {} car|commute in a {}|get around in a {}|"
         "travel in a {}|have a {} in the garage|go to work in a {}|keep a {} in the driveway",
-        "I traded my car in for a {}.|The dealer handed me my {}.|I insured my new {} today.|I parked my new {} outside.",
+        "I traded my car in for a {}.|The dealer handed me my {}.|"
+        "I insured my new {} today.|I parked my new {} outside.",
         "What car do I drive?|What make is my car?|Which car do I have?|What is my car?",
         "Toyota|Ford|Fiat|Volvo|Mazda|Tesla|Jeep|Kia|Renault|Porsche|Buick|Skoda|Suzuki|Dodge|Bentley|Saab|"
         "Honda|Peugeot|Lexus|Chrysler|Ferrari|Mitsubishi|Pontiac|Citroen|"
