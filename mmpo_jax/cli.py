@@ -14,12 +14,13 @@ from mmpo_jax.runs.settings import run_config
 _OVERRIDE = "--config."
 
 
-def make_parser(command: str, description: str | None, *, configurable: bool = True) -> argparse.ArgumentParser:
-    overriding = "Override any config key with --config.KEY=VALUE, such as --config.algorithm.name=grpo."
+def make_parser(command: str, description: str | None, *, example: str = "seed=1") -> argparse.ArgumentParser:
+    """`example` is an override of a config key, or empty for a command that takes none."""
+    overriding = f"Override any config key with --config.KEY=VALUE, such as --config.{example}."
     return argparse.ArgumentParser(
         prog=f"python -m mmpo_jax.{command}",
         description=description,
-        epilog=overriding if configurable else None,
+        epilog=overriding if example else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

@@ -6,6 +6,7 @@ example: python -m mmpo_jax.evaluate --workdir runs/a runs/b --config.eval.lengt
 from collections.abc import Sequence
 
 from mmpo_jax import cli
+from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.runs.terminal import say
 
 
@@ -14,7 +15,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         configs, out = cli.parse_scoring("evaluate", __doc__, argv)
         from mmpo_jax.evaluation import evaluate, tables
 
-        for table in tables.of_scores([row for config in configs for row in evaluate(config, out)]):
+        scores = [row for config in configs for row in evaluate(config, out) if config.agent.name not in FROZEN]
+        for table in tables.of_scores(scores):  # a frozen model's run prints its own
             say("\n" + table.markdown())
 
 

@@ -9,7 +9,7 @@ from mmpo_jax import cli
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.make_parser("export", __doc__, configurable=False)
+    parser = cli.make_parser("export", __doc__, example="")
     parser.add_argument("--workdir", required=True, metavar="DIR", help="the run")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="write a PEFT adapter, and not merged weights")

@@ -9,7 +9,7 @@ from mmpo_jax import cli
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.make_parser("report", __doc__, configurable=False)
+    parser = cli.make_parser("report", __doc__, example="")
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--out", metavar="FILE", help="default: report.html, in the run or, for several, here")
     flags = parser.parse_args(argv)

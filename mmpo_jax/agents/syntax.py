@@ -108,11 +108,28 @@ class Letters(Syntax):
         return action.tool[0] + _joined(action).replace("\n", " ")
 
 
+class Plain(Syntax):
+    """For small models, and tasks with one main tool: a fenced block, or else the first line, is its argument."""
+
+    def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
+        main, *others = tools
+        if list(main.parameters.values()) != [str] or any(tool.parameters for tool in others):
+            raise UserError("agent.calls=plain needs one tool that takes one text. Choose another syntax.")
+        fenced = re.search(r"```(?:\w*\n)?(.*?)(?:```|\Z)", text, re.DOTALL)
+        before, said = (text[: fenced.start()], fenced[1]) if fenced else ("", text.strip().partition("\n")[0])
+        if named := [tool for tool in others if said.strip(" \n.").lower() == tool.name]:
+            return Parsed(before.strip(), Action(named[0].name, {}))
+        return Parsed(before.strip(), _positional(main, said)) if said.strip() else None
+
+    def spell(self, action: Action) -> Content:
+        return f"```\n{_joined(action)}\n```" if action.arguments else action.tool
+
+
 def choose_syntax(name: str, codec: Codec) -> Syntax:
     """`auto` is the chat template's own format if it writes calls as JSON, and otherwise brackets."""
     if name == "auto" and (found := _EXAMPLE.search(example := codec.tool_call_example or "")):
         return Json(example[: found.start()], found[1], example[found.end() :], native=True)
-    return {"json": Json(), "letters": Letters()}.get(name, Brackets())
+    return {"json": Json(), "letters": Letters(), "plain": Plain()}.get(name, Brackets())
 
 
 def checked(name: Any, arguments: Mapping[str, Any], tools: Sequence[Tool]) -> Action:

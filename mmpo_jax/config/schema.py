@@ -11,6 +11,8 @@ from mmpo_jax.errors import UserError, suggest
 
 Config: TypeAlias = ml_collections.ConfigDict
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
 _DEFAULTS = {
     "name": "run",
     "seed": 0,
@@ -33,6 +35,7 @@ _DEFAULTS = {
     },
     "endpoint": {"url": "", "concurrency": 8, "seconds": 120.0, "retries": 4, "reasoning_tokens": 0},
     "judge": {"url": "", "model": "", "temperature": 0.0},
+    "bank": {"encoder": ENCODER},
     "task": {
         "name": "hotpot",
         "train_data": "",
@@ -114,10 +117,16 @@ _DEFAULTS = {
     },
 }
 _METHODS = ("agent", "full_context", "no_memory", "best_of_n")
+EXPERIENCE_METHODS = ("romerl", "memrl", "rag", "no_memory")
+# The agents whose model stays frozen while a bank learns, and the methods that their runs compare.
+FROZEN = {
+    "reflective": ("rmm", "reranker_only", "topics_only", "rag", "full_context", "no_memory"),
+    "experience": EXPERIENCE_METHODS,
+}
 
 _CHOICES = {
     "agent.layout": ("shared", "paper"),
-    "agent.calls": ("auto", "json", "brackets", "letters"),
+    "agent.calls": ("auto", "json", "brackets", "letters", "plain"),
     "agent.pruning": ("learned", "none", "window", "scheduled"),
     "algorithm.name": ("mmpo", "grpo", "memagent", "dcpo"),
     "model.attention": ("auto", "portable", "pallas"),
@@ -182,8 +191,8 @@ def check(config: Config) -> None:
     if config.eval.memory_sizes and not config.agent.memory_chars:
         raise UserError("eval.memory_sizes varies agent.memory_chars, which is 0. Set that, or give no sizes.")
     for method in config.eval.methods or [""]:
-        if method not in _METHODS:
-            raise UserError(f"eval.methods cannot hold {method!r}. {suggest(str(method), _METHODS)}")
+        if method not in (methods := FROZEN.get(config.agent.name, _METHODS)):
+            raise UserError(f"eval.methods cannot hold {method!r}. {suggest(str(method), methods)}")
     for key in ("endpoint.url", "judge.url"):
         if values[key]:
             check_address(key, values[key], "/v1")

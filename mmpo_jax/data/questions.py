@@ -22,7 +22,11 @@ class Asked:
 
 def read_asked(path: str, kind: str = "") -> Asked:
     """All questions of a file, or those of one `kind`."""
-    conversations, digest = read_conversations(path), hashlib.sha256(kind.encode())
+    return choose_asked(path, read_conversations(path), kind)
+
+
+def choose_asked(path: str, conversations: Sequence[Conversation], kind: str) -> Asked:
+    digest = hashlib.sha256(kind.encode())
     every = [(conversation, question) for conversation in conversations for question in conversation.questions]
     if not every:
         raise UserError(f"{path} has conversations but no questions. Add some: docs/data.md shows how.")

@@ -13,7 +13,7 @@ from mmpo_jax.rollout.runner import run_episodes
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.rollout.scripted import rehearse
 from mmpo_jax.runs import model_config
-from mmpo_jax.runs.policy import open_policy
+from mmpo_jax.runs.policy import open_policy, refuse_frozen
 from mmpo_jax.tasks import Reading
 from mmpo_jax.text import TextFile
 
@@ -31,6 +31,7 @@ def ask(
     config, text = model_config(model) if isinstance(model, str | os.PathLike) else model, TextFile(document)
     if not any(map(str.strip, text.blocks())):
         raise UserError(f"{document} holds no text. Name a file that does.")
+    refuse_frozen(config, "ask")
     policy = open_policy(config)
     if config.agent.name in ("prune", "consolidate"):
         raise UserError(f"ask needs an agent that reads, and the {config.agent.name} agent acts. Name another model.")

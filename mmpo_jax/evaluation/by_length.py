@@ -9,9 +9,10 @@ from tqdm.auto import tqdm
 
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
-from mmpo_jax.config.schema import length_unit
+from mmpo_jax.config.schema import FROZEN, length_unit
 from mmpo_jax.evaluation import cells, methods
 from mmpo_jax.evaluation.cells import Row
+from mmpo_jax.evaluation.frozen.run import evaluate_frozen
 from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.evaluation.judging import open_judge
 from mmpo_jax.evaluation.setup import Setup, prepare_heldout
@@ -26,7 +27,12 @@ from mmpo_jax.tasks import Reading
 
 
 def evaluate(config: Config, out: str | os.PathLike[str] | None = None) -> list[Row]:
-    """A row for each method, length, memory size and score. Saved results are not made again."""
+    """A row for each method, length, memory size and score. Saved results are not made again.
+
+    With a frozen model it makes or finishes the run, and gives each method's last row of metrics.jsonl.
+    """
+    if config.agent.name in FROZEN:
+        return evaluate_frozen(config, out)
     planned, judge = plan(config), open_judge(config)
     first = next(iter(planned.values()))
     announce(record := make_record(config, first.inputs(), generated=first.task.generated))

@@ -91,9 +91,8 @@ def summary(arms: Arms) -> Table:
         during = [[row["eval/accuracy"] or 0 for row in run.evaluations if row["step"]] for run in own]
         final = [[list(run.outcomes.get(place, {}).values()) for run in own] for place in places]
         rows.append([name, str(len(own)), _spread(before), _spread(during), *map(_sized_spread, final)])
-    caption = (
-        f"Held-out {runs[0].record['headline']}{_label(runs)}: mean ± deviation over seeds, or [95% interval] for one"
-    )
+    headline = runs[0].record["headline"]
+    caption = f"Held-out {headline}{data_label(runs)}: mean ± deviation over seeds, or [95% interval] for one"
     return Table(caption, ["Arm", "Seeds", "before RL", "mean during RL", *places], rows)
 
 
@@ -109,8 +108,8 @@ def paired_tests(arms: Arms) -> Table:
             ]
             rows.append([name, place, *_tests(measured)])
     caption = (
-        f"Each arm less {base_name}{_label(bases)}. The bootstrap resamples seeds and questions. McNemar's exact test "
-        "pools the seeds, so it ignores the spread between them. Neither is corrected for the number of tests."
+        f"Each arm less {base_name}{data_label(bases)}. The bootstrap resamples seeds and questions. McNemar's exact "
+        "test pools the seeds, so it ignores the spread between them. Neither is corrected for the number of tests."
     )
     return Table(caption, ["Arm", "Where", "Seeds x questions", "Difference [95%]", "Wins / losses", "McNemar p"], rows)
 
@@ -139,7 +138,7 @@ def _seed(run: SavedRun) -> int:
     return run.record["config"]["seed"]
 
 
-def _label(runs: Sequence[SavedRun]) -> str:
+def data_label(runs: Sequence[SavedRun]) -> str:
     return ", on GENERATED DATA" * any(run.record["generated_data"] for run in runs)
 
 

@@ -20,10 +20,10 @@ COSTS = (
 )
 
 
-def heldout_problems(task: Task, count: int, start: int = 0) -> list[Problem]:
+def heldout_problems(task: Task, count: int, start: int = 0, *, split: str = "eval") -> list[Problem]:
     """The same problems whatever the run's seed, so that runs can be paired. A larger count extends a smaller."""
-    order = np.random.default_rng(0).permutation(task.size("eval"))[start:count].tolist()
-    return [task.problem("eval", index, np.random.default_rng(index)) for index in order]
+    order = np.random.default_rng(0).permutation(task.size(split))[start:count].tolist()
+    return [task.problem(split, index, np.random.default_rng(index)) for index in order]
 
 
 def scores(task: Task, episode: Episode) -> dict[str, float]:

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmpo_jax.config import Config
-from mmpo_jax.rollout import Call, Problem, Steps, Template, user
+from mmpo_jax.rollout import Call, Template, user
+from mmpo_jax.rollout.direct import replies
 from mmpo_jax.rollout.endpoint import KEY
-from mmpo_jax.rollout.runner import Backend, run_episodes
+from mmpo_jax.rollout.runner import Backend
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.runs.files import read_lines, write_lines
 from mmpo_jax.runs.policy import open_endpoint
@@ -42,12 +43,14 @@ class Judge:
         known |= {row["case"]: row["right"] for row in read_lines(path)}
         waiting, problems = [case for case in dict.fromkeys(cases) if case not in known], list[str]()
         for start in range(0, len(waiting), _BATCH):
-            batch = [Problem(id="", question=case) for case in waiting[start : start + _BATCH]]
-            for [episode] in run_episodes(_grade, batch, self.backend, self.sampling):
-                if said := re.match(r"\W*(yes|no)\b", episode.answer, re.IGNORECASE):
-                    known[episode.problem.question] = said[1].lower() == "yes"
+            calls = [Call([user(_PROMPT.fill(case=case))], 16) for case in waiting[start : start + _BATCH]]
+            for case, reply in zip(waiting[start:], replies(calls, self.backend, self.sampling), strict=False):
+                if isinstance(reply, str):
+                    problems.append(reply)
+                elif said := re.match(r"\W*(yes|no)\b", reply.text, re.IGNORECASE):
+                    known[case] = said[1].lower() == "yes"
                 else:
-                    problems.append(episode.failure or f"it replied {episode.answer!r:.80}")
+                    problems.append(f"it replied {reply.text!r:.80}")
             write_lines(path, [{"case": case, "right": right} for case, right in known.items()])
         if problems:
             say(f"note: the judge gave no verdict on {len(problems)} answer(s), which count as failed: {problems[0]}")
@@ -62,8 +65,3 @@ def open_judge(config: Config) -> Judge | None:
     backend = open_endpoint(config, url, config.judge.model, key_variable=KEY if shares_key else _OWN_KEY)
     name = hashlib.sha256(json.dumps([config.judge.to_dict(), _PROMPT.text]).encode()).hexdigest()[:8]
     return Judge(backend, name, Sampling(config.judge.temperature))
-
-
-def _grade(problem: Problem) -> Steps:
-    reply = yield Call([user(_PROMPT.fill(case=problem.question))], 16)
-    return reply.text

@@ -11,10 +11,11 @@ from typing import Any
 import jinja2
 
 from mmpo_jax import hosts
-from mmpo_jax.config.schema import flatten, length_unit
+from mmpo_jax.config.schema import FROZEN, flatten, length_unit
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import comparison, tables
 from mmpo_jax.evaluation.comparison import Arms, Row, SavedRun
+from mmpo_jax.evaluation.frozen import summary
 from mmpo_jax.evaluation.plots import Chart, chart
 from mmpo_jax.runs import trajectories
 from mmpo_jax.runs.files import as_path, resolved, write_text
@@ -42,27 +43,46 @@ def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] |
     if page.suffix not in (".html", ".htm"):
         raise UserError(f"The report would overwrite or be saved as {page}. Give --out a name that ends in .html.")
     saved = list(map(comparison.load_run, folders))
-    arms = comparison.group_seeds(saved)
-    recent = {run.folder: _recent_steps(run) for run in saved}
+    if len(frozen := {run.record["config"]["agent"]["name"] in FROZEN for run in saved}) > 1:
+        raise UserError("Some of these runs trained a bank, and others a model. Report them apart.")
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mmpo_jax", "evaluation"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     html = templates.get_template("report.html.jinja").render(
         title=resolved(folders[0]).name if len(saved) == 1 else f"{len(saved)} runs",
         warning=GENERATED if any(run.record["generated_data"] for run in saved) else "",
-        tables=comparison.tables(arms),
-        curves=list(filter(None, _curves(arms))),
-        by_length=list(filter(None, [_by_length(arms)])),
-        length_tables=tables.of_scores(saved[0].scores) if len(saved) == 1 and saved[0].scores else [],
-        live_context=list(filter(None, [_live_context(arms)])),
-        by_turn=list(filter(None, (_by_turn(name, own, recent) for name, own in arms.items()))),
-        viewers=[_viewer(name, own[0], recent[own[0].folder]) for name, own in arms.items()],
-        recent_steps=_RECENT_STEPS,
-        success=_SUCCESS,
+        frozen=all(frozen),
         diff=word_diff,
+        **(_of_banks if all(frozen) else _of_models)(saved),
     )
     write_text(page, html.encode(errors="replace").decode())
     return page
+
+
+def _of_models(saved: Sequence[SavedRun]) -> dict[str, Any]:
+    arms, recent = comparison.group_seeds(saved), {run.folder: _recent_steps(run) for run in saved}
+    return {
+        "tables": comparison.tables(arms),
+        "curves": list(filter(None, _curves(arms))),
+        "by_length": list(filter(None, [_by_length(arms)])),
+        "length_tables": tables.of_scores(saved[0].scores) if len(saved) == 1 and saved[0].scores else [],
+        "live_context": list(filter(None, [_live_context(arms)])),
+        "by_turn": list(filter(None, (_by_turn(name, own, recent) for name, own in arms.items()))),
+        "viewers": [
+            _viewer(name, own[0], _recent_episodes(own[0], recent[own[0].folder])) for name, own in arms.items()
+        ],
+        "recent_steps": _RECENT_STEPS,
+        "success": _SUCCESS,
+    }
+
+
+def _of_banks(saved: Sequence[SavedRun]) -> dict[str, Any]:
+    viewers = []
+    for name, run, rows in summary.by_method(saved):
+        last = {"Held out" if "eval/accuracy" in row else "The last step": summary.episodes_name(row) for row in rows}
+        sets = {label: trajectories.read(run.folder, file)[:_SHOWN_EPISODES] for label, file in last.items()}
+        viewers.append(_viewer(name, run, sets))
+    return {"tables": summary.tables(saved), "curves": list(filter(None, summary.curves(saved))), "viewers": viewers}
 
 
 def word_diff(before: str, after: str) -> list[tuple[str, str]]:
@@ -129,13 +149,16 @@ def _by_turn(name: str, runs: Sequence[SavedRun], recent: dict[pathlib.Path, dic
     return chart(f"Belief entropy of {name}, nats", "turn", lines, band=False)
 
 
-def _viewer(name: str, run: SavedRun, steps: dict[int, list[Row]]) -> dict[str, Any]:
+def _recent_episodes(run: SavedRun, steps: dict[int, list[Row]]) -> dict[str, list[Row]]:
     def audited(rows: Sequence[Row], name: str) -> list[Row]:
         logs = itertools.chain(trajectories.read_audit(run.folder, name), itertools.repeat({"audit": []}))
         return [{**row, "audit": log["audit"]} for row, log in zip(rows[:_SHOWN_EPISODES], logs, strict=False)]
 
     sets = {f"Training step {step}": audited(steps[step], Position(step).label) for step in list(steps)[-1:]}
-    sets["Held out"] = audited(run.heldout, run.heldout_name)
+    return sets | {"Held out": audited(run.heldout, run.heldout_name)}
+
+
+def _viewer(name: str, run: SavedRun, sets: dict[str, list[Row]]) -> dict[str, Any]:
     return {
         "name": f"{name}: {resolved(run.folder).name}",
         "sets": {label: rows for label, rows in sets.items() if rows},

@@ -17,9 +17,11 @@ from mmpo_jax.rollout.belief import Probe
 from mmpo_jax.rollout.runner import Backend, run_episodes
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.rollout.scripted import rehearse
-from mmpo_jax.runs.policy import Policy, open_policy, refuse_endpoint
+from mmpo_jax.runs.policy import Policy, open_policy, refuse_endpoint, refuse_frozen
 from mmpo_jax.runs.runtime import limit_compiled_programs
 from mmpo_jax.tasks import Mission, Task
+from mmpo_jax.tasks.alfworld import AlfWorld
+from mmpo_jax.tasks.database import Database
 from mmpo_jax.tasks.hotpot import Hotpot
 from mmpo_jax.tasks.lab import Lab
 from mmpo_jax.tasks.lookup import Lookup
@@ -38,6 +40,8 @@ _TASKS = {
     "lookup": Lookup,
     "webshop": WebShop,
     "supersede": Supersede,
+    "database": Database,
+    "alfworld": AlfWorld,
 }
 _USED_BY = {
     "objectives": ("multi_qa", "lookup"),
@@ -56,9 +60,7 @@ class Setup(Policy):
     score_names: list[str]
 
     def inputs(self) -> dict[str, Any]:
-        model = {"source": self.source.name, "fingerprint": self.source.fingerprint()}
-        model |= {"checkpoint": self.source.checkpoint} if self.source.checkpoint else {}
-        return {"model.name": model, "task.eval_data": self.task.describe("eval")}
+        return {"model.name": self.describe(), "task.eval_data": self.task.describe("eval")}
 
     def rehearse(self, split: str, *, probed: bool) -> None:
         for index in sorted({*self.task.longest(split), *range(min(self.task.size(split), _REHEARSED_PROBLEMS))}):
@@ -115,6 +117,7 @@ def prepare(config: Config) -> Setup:
 
 def prepare_heldout(config: Config, *, probed: bool) -> Setup:
     """For commands that train nothing. With a held-out file named, no training data is fetched or read."""
+    refuse_frozen(config, "This command")
     if probed:
         refuse_endpoint(config, "Belief entropy, which `probe` and best_of_n use,")
     task = config.task  # WebShop's training files may hold its catalogue

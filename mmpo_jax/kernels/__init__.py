@@ -10,20 +10,30 @@ from mmpo_jax.kernels.entropy import belief_entropy, logprobs_and_entropy, token
 from mmpo_jax.kernels.forest import Forest, fold
 from mmpo_jax.kernels.losses import clipped_loss, kl
 from mmpo_jax.kernels.packing import Rows, pack
+from mmpo_jax.kernels.retrieval import nearest, rerank_loss, rerank_scores
+from mmpo_jax.kernels.slots import Slots, admit_to_slots, empty_slots, reward_slots, update_q
 
 __all__ = [
     "Forest",
     "Rows",
+    "Slots",
+    "admit_to_slots",
     "belief_entropy",
     "clipped_loss",
+    "empty_slots",
     "fold",
     "forest_attention",
     "group_advantages",
     "kl",
     "logprobs_and_entropy",
     "mmpo_advantages",
+    "nearest",
     "pack",
+    "rerank_loss",
+    "rerank_scores",
+    "reward_slots",
     "segment_mask",
     "token_entropy",
     "turn_advantages",
+    "update_q",
 ]

@@ -1,6 +1,6 @@
 """Array annotations with named dimensions, and what lets a custom gradient run under `shard_map`."""
 
-from typing import Annotated
+from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 # `Annotated[Array, "N D"]` names the dimensions for the reader, and type checkers still see an array.
 Array = jax.Array
 HostArray = np.ndarray
+AnyArray: TypeAlias = Any  # made on the host, and passed to a compiled function
 Scalar = Annotated[Array, ""]
 
 MASKED = -1e30  # finite, so that a masked logit times its zero probability is zero

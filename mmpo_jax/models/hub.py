@@ -23,7 +23,7 @@ from mmpo_jax.models.sharding import check_divisible, make_mesh, on
 from mmpo_jax.models.weights import Tree, Weight, describe
 
 DTYPES = ("float32", "bfloat16")
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
 
 
 def load(name: str | os.PathLike[str], dtype: str = "float32", *, mesh: Mesh | None = None) -> tuple[Decoder, Tree]:
@@ -58,13 +58,14 @@ def _download(name: str, weights: bool) -> pathlib.Path:
         return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
 
-def read_json(path: pathlib.Path) -> dict[str, Any]:
+def read_json(path: pathlib.Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}. Name a model that transformers saved.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Name a model that transformers saved.")
+    if not isinstance(content, kind):
+        wanted = "object" if kind is dict else "array"
+        raise UserError(f"{path} does not hold a JSON {wanted}. Name a model that transformers saved.")
     return content
 
 

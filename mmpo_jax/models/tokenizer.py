@@ -24,15 +24,19 @@ class ChatTokenizer(NamedTuple):
     stop_ids: frozenset[int]
 
 
-def load_tokenizer(name: str) -> ChatTokenizer:
-    """Of the model's generation defaults only the stop ids are read. A base model gets a plain chat template."""
+def read_tokenizer(name: str) -> Any:
     folder = hub.locate(name)
-    if not (folder / "tokenizer.json").exists():
+    if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.txt")):
         raise UserError(f"Model {name!r} has no tokenizer.json. Save its tokenizer there with `save_pretrained`.")
     try:
-        tokenizer = _transformers().AutoTokenizer.from_pretrained(folder)
+        return _transformers().AutoTokenizer.from_pretrained(folder)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise UserError(f"Cannot read the tokenizer of model {name!r}: {error}. Save it again.") from error
+
+
+def load_tokenizer(name: str) -> ChatTokenizer:
+    """Of the model's generation defaults only the stop ids are read. A base model gets a plain chat template."""
+    folder, tokenizer = hub.locate(name), read_tokenizer(name)
     tokenizer.chat_template = tokenizer.chat_template or _PLAIN
     stop_ids = {tokenizer.eos_token_id}
     for path in (folder / "config.json", folder / "generation_config.json"):

@@ -1,5 +1,5 @@
 """The run folder: its record, metrics, checkpoints and trajectories."""
 
-from mmpo_jax.runs.settings import model_config, run_config
+from mmpo_jax.runs.settings import model_config, open_backend, run_config
 
-__all__ = ["model_config", "run_config"]
+__all__ = ["model_config", "open_backend", "run_config"]

@@ -12,7 +12,7 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import in_bucket, write_json
 from mmpo_jax.runs.record import Record, check_resumable, identity, read_record
 
-_OURS = ("metrics.jsonl", "checkpoints", "trajectories", "tensorboard", "report.html")
+_OURS = ("metrics.jsonl", "checkpoints", "trajectories", "tensorboard", "report.html", "bank.sqlite")
 _LOCAL = ("name", "compile_cache", "task.corpus", "task.retrieval_url")  # may differ between hosts
 
 

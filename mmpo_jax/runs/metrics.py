@@ -24,19 +24,25 @@ def read_metrics(folder: pathlib.Path) -> list[dict[str, Any]]:
 
 
 class Metrics:
-    def __init__(self, folder: pathlib.Path, position: Position, labels: Mapping[str, Any]) -> None:
-        """Opens the log at `position`. Later rows go, because the run is about to make them again."""
+    def __init__(self, folder: pathlib.Path, position: Position | None, labels: Mapping[str, Any]) -> None:
+        """Opens the log at `position`, or at its end. Later rows go, because the run is about to make them again."""
         self._path, self._labels = folder / "metrics.jsonl", labels
-        self.rows = [row for row in read_metrics(folder) if Position.of(row) <= position]
+        self.rows = [row for row in read_metrics(folder) if position is None or Position.of(row) <= position]
         write_lines(self._path, self.rows)
         self._board = None if hosts.index() else _open_board(folder / "tensorboard")
         self._plot(self.rows)
 
     def add(self, position: Position, values: Mapping[str, Any]) -> None:
-        line = to_line({**position._asdict(), "stage": position.stage, **self._labels, **values})
-        write_text(self._path, line, append=True)
+        write_text(self._path, line := self._line(position, values), append=True)
         self.rows.append(json.loads(line))
         self._plot(self.rows[-1:])
+
+    def put(self, position: Position, values: Mapping[str, Any]) -> None:
+        """For a run that compares methods: the row takes the place of any that it repeats."""
+        rows = [*self.rows, row := json.loads(self._line(position, values))]
+        self.rows = list({(row["method"], row["step"], "eval/accuracy" in row): row for row in rows}.values())
+        write_lines(self._path, self.rows)
+        self._plot([row])
 
     def close(self) -> None:
         if self._board:
@@ -46,6 +52,9 @@ class Metrics:
     def evaluations(self) -> dict[Position, dict[str, Any]]:
         return {Position.of(row): row for row in self.rows if "eval/accuracy" in row}
 
+    def _line(self, position: Position, values: Mapping[str, Any]) -> str:
+        return to_line({**position._asdict(), "stage": position.stage, **self._labels, **values})
+
     def _plot(self, rows: Sequence[Mapping[str, Any]]) -> None:
         if not self._board:
             return
@@ -53,7 +62,8 @@ class Metrics:
             for key, value in row.items():
                 if type(value) in (int, float) and key not in Position._fields:
                     step = row["warm_step" if key.startswith("warm_start/") else "step"]
-                    self._board.add_scalar(f"start/{key}" if row["stage"] == "start" else key, value, step)
+                    group = row.get("method", "start" * (row["stage"] == "start"))
+                    self._board.add_scalar(f"{group}/{key}" if group else key, value, step)
         self._board.flush()
 
 

@@ -7,8 +7,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from mmpo_jax.agents import Consolidate, Overwrite, Prune
+from mmpo_jax.agents import Consolidate, Experience, Overwrite, Prune
+from mmpo_jax.agents.acting import Actor
 from mmpo_jax.config import Config, check, resolve
+from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import UserError
 from mmpo_jax.models import Architecture, Decoder, make_mesh
 from mmpo_jax.models.sharding import check_divisible
@@ -21,21 +23,24 @@ from mmpo_jax.rollout.runner import Backend
 from mmpo_jax.runs.runtime import configure_process
 from mmpo_jax.runs.sources import Source, open_source
 
-_AGENTS = {"overwrite": Overwrite, "prune": Prune, "consolidate": Consolidate}
+_AGENTS = {"overwrite": Overwrite, "prune": Prune, "consolidate": Consolidate, "experience": Experience}
 
 
 @dataclasses.dataclass(frozen=True)
-class Policy:
+class Model:
     config: Config
     source: Source
     model: Decoder
     codec: Codec
     context: int
-    agent: Agent
 
     def weights(self) -> Tree:
         configure_process(self.config.compile_cache)
         return self.source.weights(self.model, self.model.dtype)
+
+    def describe(self) -> dict[str, str]:
+        used = {"source": self.source.name, "fingerprint": self.source.fingerprint()}
+        return used | ({"checkpoint": self.source.checkpoint} if self.source.checkpoint else {})
 
     def engine(self, variables: Tree | None = None) -> Engine:
         """Samples from `variables`, or else from the weights that `model.name` holds."""
@@ -47,6 +52,11 @@ class Policy:
         if url := self.config.endpoint.url:
             return open_endpoint(self.config, url, self.config.model.name, context=self.context)
         return self.engine(weights() if weights else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy(Model):
+    agent: Agent
 
 
 def open_endpoint(config: Config, url: str, model: str, **options: Any) -> Endpoint:
@@ -61,6 +71,11 @@ def refuse_endpoint(config: Config, what: str) -> None:
         )
 
 
+def refuse_frozen(config: Config, what: str) -> None:
+    if config.agent.name in FROZEN:
+        raise UserError(f"{what} does not apply to the {config.agent.name} agent, whose model is frozen. Use train.")
+
+
 def make_model(config: Config, architecture: Architecture, mesh: Mesh, compiled_for: str = "") -> Decoder:
     check_divisible(architecture, mesh)
     model = Decoder(architecture, mesh, config.model.dtype, config.model.remat, config.model.attention, compiled_for)
@@ -69,28 +84,32 @@ def make_model(config: Config, architecture: Architecture, mesh: Mesh, compiled_
     return model
 
 
+def open_model(config: Config) -> Model:
+    check(config)
+    source = open_source(config)
+    codec = EstimatingCodec() if config.endpoint.url else Codec(source.chat)
+    model = make_model(config, source.architecture, make_mesh(**config.mesh))
+    limit = UNLIMITED if config.endpoint.url else model.architecture.max_positions
+    if config.model.context > limit:
+        raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")
+    return Model(config, source, model, codec, config.model.context or limit)
+
+
 def open_policy(config: Config) -> Policy:
     check(config)
     make_agent = resolve("agent.name", config.agent.name, _AGENTS, "config", optional="codec")
-    source = open_source(config)
-    codec = EstimatingCodec() if config.endpoint.url else Codec(source.chat)
-    agent = (
-        make_agent(config, codec=codec) if "codec" in inspect.signature(make_agent).parameters else make_agent(config)
-    )
+    model, options = open_model(config), config.agent
+    takes_codec = "codec" in inspect.signature(make_agent).parameters
+    agent = make_agent(config, codec=model.codec) if takes_codec else make_agent(config)
     if not callable(agent):
         raise UserError(
             f"agent.name={config.agent.name!r} gave a {type(agent).__name__}, not an agent. Name a function that takes "
             "the config and returns the function that plays a problem."
         )
-    model = make_model(config, source.architecture, make_mesh(**config.mesh))
-    limit = UNLIMITED if config.endpoint.url else model.architecture.max_positions
-    if config.model.context > limit:
-        raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")
-    context, options = config.model.context or limit, config.agent
     # Rehearsal stops at an act, so it never reaches these agents' calls.
-    if isinstance(agent, Consolidate | Prune) and 2 * options.memory_tokens + options.observation_tokens > context:
+    if isinstance(agent, Actor) and 2 * options.memory_tokens + options.observation_tokens > model.context:
         raise UserError(
-            f"Two replies and a result do not fit the model's context of {context}. "
+            f"Two replies and a result do not fit the model's context of {model.context}. "
             "Lower agent.memory_tokens or agent.observation_tokens."
         )
-    return Policy(config, source, model, codec, context, agent)
+    return Policy(**vars(model), agent=agent)

@@ -1,15 +1,18 @@
-"""The config with which a run, an exported folder or a plain model is used."""
+"""The config and the backend with which a run, an exported folder or a plain model is used."""
 
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmpo_jax.config import Config, defaults
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import as_path
 from mmpo_jax.runs.record import read_record
+
+if TYPE_CHECKING:
+    from mmpo_jax.rollout.runner import Backend
 
 AGENT_FILE, AGENT_FORMAT = "mmpo_agent.json", 1
 # With the whole `agent` section, these are all that decide an answer.
@@ -48,3 +51,10 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
     if ":" in config.agent.name and "agent.name" not in overrides:
         raise UserError(f"{name} names code to run. If you trust it, pass --config.agent.name={config.agent.name}.")
     return overridden(config, overrides)
+
+
+def open_backend(model: Config | str | os.PathLike[str]) -> "Backend":
+    """The local engine for a Hub name, a folder or a run. For a config, its engine or its endpoint."""
+    from mmpo_jax.runs.policy import open_model
+
+    return open_model(model_config(model) if isinstance(model, str | os.PathLike) else model).backend()

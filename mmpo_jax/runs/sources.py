@@ -10,6 +10,7 @@ from collections.abc import Callable
 import jax
 
 from mmpo_jax.config import Config
+from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import UserError
 from mmpo_jax.models import Architecture, Decoder, adapters, hub, init_lora, merge_lora
 from mmpo_jax.models.sharding import initialise_on, like_weights
@@ -118,6 +119,8 @@ def run_variables(checkpoint: pathlib.Path, base: Source, model: Decoder) -> Tre
 
 
 def _run(folder: pathlib.Path) -> Source:
+    if (config := read_record(folder)["config"])["agent"]["name"] in FROZEN:
+        raise UserError(f"The run {folder} trained a bank and no model. Name its model, {config['model']['name']}.")
     last, base = checkpoints.last(folder), run_base(folder)
     state = f"{default_folder(read_record(folder))} {last.name}".encode()
     source = _derived(folder, base, state, functools.partial(run_variables, last, base))

@@ -19,7 +19,11 @@ def write(
 ) -> None:
     """The first `most` groups, or all."""
     rows = ({**labels, "group": number, **as_row(episode)} for number, episode in _played_here(groups, most))
-    _write_parts(folder / "trajectories", name, list(rows))
+    write_rows(folder, name, list(rows))
+
+
+def write_rows(folder: pathlib.Path, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    _write_parts(folder / "trajectories", name, rows)
 
 
 def read(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:

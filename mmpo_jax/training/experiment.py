@@ -12,7 +12,7 @@ from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.evaluation.setup import Setup, prepare
 from mmpo_jax.rollout import Problem
 from mmpo_jax.runs.files import as_json_data
-from mmpo_jax.runs.policy import refuse_endpoint
+from mmpo_jax.runs.policy import refuse_endpoint, refuse_frozen
 from mmpo_jax.runs.record import Record, make_record
 from mmpo_jax.training.credit import Credit
 
@@ -32,6 +32,7 @@ class Experiment(Setup):
 
 
 def build(config: Config) -> Experiment:
+    refuse_frozen(config, "A sweep or a plan")
     refuse_endpoint(config, "Training")
     setup = prepare(config)
     transcripts = read_transcripts(config.warm_start.transcripts) if config.warm_start.transcripts else []

@@ -10,12 +10,14 @@ from typing import Any
 import jax
 
 from mmpo_jax.config import Config
+from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import Interrupted, UserError
 from mmpo_jax.evaluation import report
+from mmpo_jax.evaluation.frozen.run import run_frozen
 from mmpo_jax.runs import checkpoints, trajectories
 from mmpo_jax.runs.files import as_json_data, as_path
 from mmpo_jax.runs.folder import claim
-from mmpo_jax.runs.metrics import Metrics
+from mmpo_jax.runs.metrics import Metrics, read_metrics
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.record import default_folder
 from mmpo_jax.runs.runtime import configure_process
@@ -39,9 +41,15 @@ class Result:
 
 
 def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Result:
-    """Evaluates, warm-starts and trains by RL up to `config.steps`. Resumes the run that `workdir` holds, if any."""
+    """Evaluates, warm-starts and trains by RL up to `config.steps`. Resumes the run that `workdir` holds, if any.
+
+    With a frozen model it is the bank that learns, once for each of `eval.methods`.
+    """
     folder = None if workdir is None else as_path(workdir)
     configure_process(config.compile_cache)
+    if config.agent.name in FROZEN:
+        folder = run_frozen(config, folder)
+        return Result(folder, read_metrics(folder))
     experiment = build(config)
     notes, warm_steps = list(experiment.task.notes), config.warm_start.steps
     if warm_steps and not Teacher(experiment).can_teach():

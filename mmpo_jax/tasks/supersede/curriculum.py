@@ -14,8 +14,8 @@ def difficulty(level: int, full: Difficulty) -> Difficulty:
     """Level 0 has no update. Level 3 is `full`, and each level above it has half as many sessions again."""
     short = dataclasses.replace(full, sessions=min(full.sessions, 3))
     first = [
-        dataclasses.replace(short, plots=("kept",), asides=("chat",)),
-        dataclasses.replace(short, plots=("kept", "update"), asides=("chat",), facts=min(full.facts, 2)),
+        dataclasses.replace(short, plots=("kept",)),
+        dataclasses.replace(short, plots=("kept", "update"), facts=min(full.facts, 2)),
         dataclasses.replace(short, plots=("kept", "update", "implicit", "retraction")),
     ]
     if level < len(first):

@@ -110,4 +110,4 @@ def _phrase(topic: str, value: str, split: str, rng: np.random.Generator) -> str
 
 
 def _pick(items: Sequence[_Item], rng: np.random.Generator) -> _Item:
-    return items[rng.integers(len(items))]
+    return items[int(rng.integers(len(items)))]

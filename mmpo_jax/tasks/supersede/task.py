@@ -26,6 +26,7 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "facts": (3,),
     "asides": (1,),
     "stale_penalty": (0.5,),
+    "cut_penalty": (0.1,),
     "promote_at": (0.6,),
     "kind": ("",),
 }
@@ -49,8 +50,9 @@ class Supersede(Task):
         for key, low, high in (("facts", 1, len(TOPICS)), ("asides", 1, 1000), ("promote_at", 0, 1)):
             if not low <= options[key] <= high:
                 raise UserError(f"task.options.{key} is {options[key]}. Make it from {low} to {high}.")
-        if not 0 <= options["stale_penalty"] < np.inf:
-            raise UserError(f"task.options.stale_penalty is {options['stale_penalty']}. Make it at least 0.")
+        for key in ("stale_penalty", "cut_penalty"):
+            if not 0 <= options[key] < np.inf:
+                raise UserError(f"task.options.{key} is {options[key]}. Make it at least 0.")
         paths = {"train": task.train_data, "eval": task.eval_data}
         self._real = {split: read_asked(path, options["kind"]) for split, path in paths.items() if path}
         self.generated = self.has_lengths = "eval" not in self._real
@@ -82,12 +84,14 @@ class Supersede(Task):
     def score(self, episode: Episode) -> Mapping[str, float]:
         history = episode.problem
         assert isinstance(history, History)
+        # If running on past the cap were free, RL would let the notes decay into repetition.
+        overrun = self._options["cut_penalty"] * episode.stats.get("cuts", 0) / max(1, len(episode.turns))
         if history.stale is None:
             correct = float(currency(episode.answer, history.answers or _ABSTENTIONS) == "correct")
-            return {"correct": correct, "net": correct}
+            return {"correct": correct, "net": correct - overrun}
         verdict = currency(episode.answer, history.answers, history.stale, (*VALUES, *_ABSTENTIONS))
         correct, stale, ambiguous, dropped = (float(verdict == v) for v in ("correct", "stale", "ambiguous", "wrong"))
-        net = correct - self._options["stale_penalty"] * (stale + ambiguous)
+        net = correct - self._options["stale_penalty"] * (stale + ambiguous) - overrun
         level = {} if history.level is None else {"level": history.level}
         return {"correct": correct, "net": net, "stale": stale, "ambiguous": ambiguous, "dropped": dropped, **level}
 

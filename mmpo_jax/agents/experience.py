@@ -1,0 +1,70 @@
+"""MemRL's and RoMeRL's agent: it acts with lessons from earlier tasks in its prompt, and writes one of its own."""
+
+from collections.abc import Sequence
+
+from mmpo_jax.agents.acting import Actor, Visit
+from mmpo_jax.agents.syntax import BadCall
+from mmpo_jax.banks import Lesson
+from mmpo_jax.config import Config
+from mmpo_jax.rollout import Act, Call, Episode, Memory, Steps, Template, assistant, user
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.prompts import as_text
+from mmpo_jax.tasks import Mission
+
+_TASK = "{tools}{question}"
+_LESSON = Template("An earlier task: {task}\n{outcome} {text}\n\n")
+_PLAN = "It succeeded. In one sentence, give the plan for a task like this."
+_REFLECTION = "It failed. In one sentence, say what to do differently."
+_REVIEW = "Task: {question}\n\nAn attempt:\n{actions}\n\n{request}"
+
+
+class Experience(Actor):
+    def __init__(self, config: Config, codec: Codec) -> None:
+        super().__init__(config, codec, _TASK, "{observation}")
+        self._review = Template(self.options.memory_prompt or _REVIEW)
+        self._review.check("agent.memory_prompt", ["actions"], ["question", "request"])
+
+    def __call__(self, mission: Mission, lessons: Sequence[Lesson] = ()) -> Steps:
+        """Each turn's memory is its action with the result."""
+        tools, visit = self.tools(mission), Visit(mission)
+        *opening, task = yield from self.begin(mission, visit)
+        shown = [
+            _LESSON.fill(task=self._short(one.task), outcome=("Failed:", "Solved:")[one.success], text=one.text)
+            for one in lessons
+        ]
+        messages = [*opening, user(*shown, "Your task now:\n" * bool(shown), task.content)]
+        turns = self.options.max_turns or mission.turns
+        for turn in range(1, turns + 1):
+            reply = yield self.call(messages, tools)
+            try:
+                if (parsed := self.syntax.read(reply.text, tools)) is None:
+                    raise BadCall("there is no action in that reply")
+            except BadCall as error:
+                visit.counts["bad_calls"] += 1
+                done, tried, result = False, reply.text, f"Error: {error}."
+            else:
+                result, done, _ = yield Act(visit.step, (parsed.action,))
+                tried = as_text(self.syntax.spell(parsed.action))
+            yield Memory(f"{tried}\n{self._short(result, 8)}".strip())
+            if done:
+                return visit.outcome(result)
+            messages = [*messages, assistant(reply), self.observed(result, visit, id=turn, turns=turns - turn)]
+        return visit.outcome(limit="over_turns")
+
+    def demonstrate(self, mission: Mission) -> None:
+        """Its model is never trained."""
+
+    def review(self, episode: Episode, success: bool) -> Call:
+        """Asks for a plan after a success, and for a reflection after a failure."""
+        request = Template(_PLAN if success else _REFLECTION)
+        prompt = self._review.fill(question=episode.problem.question, actions=self._actions(episode), request=request)
+        return Call([user(prompt)], self.options.answer_tokens)
+
+    def lesson(self, episode: Episode, review: str) -> str:
+        return f"\n{self._actions(episode)}\n{review.strip()}"
+
+    def _actions(self, episode: Episode) -> str:
+        return self._short("\n".join(turn.memory for turn in episode.turns), 1)
+
+    def _short(self, text: str, share: int = 2) -> str:
+        return next(iter(self.codec.split(text, max(1, self.options.observation_tokens // share))), "")

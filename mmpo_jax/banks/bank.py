@@ -1,0 +1,188 @@
+"""One user's memories, in a file that outlives the process."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+
+from mmpo_jax.banks.embedding import Encoder, open_embedding
+from mmpo_jax.banks.index import Index
+from mmpo_jax.banks.store import FORMAT, Store
+from mmpo_jax.config.schema import ENCODER
+from mmpo_jax.errors import UserError
+from mmpo_jax.kernels.arrays import HostArray
+
+_PAGE = 4096  # rows that the index reads at once
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    id: int
+    kind: str
+    name: str | None
+    text: str  # what was embedded
+    data: Any
+    vector: Annotated[HostArray, "D"] = dataclasses.field(repr=False, compare=False)
+    similarity: float | None = None  # to the query that found it
+
+
+class Bank:
+    """Each method is one transaction, and sees what other processes have committed.
+
+    `encoder` is a sentence-transformers checkpoint, or a function from a list of texts to their vectors. With None,
+    an existing bank can be listed, exported and deleted from.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], encoder: Encoder | None = ENCODER, *, user: str = "default"
+    ) -> None:
+        self._store, self.user = Store(path, None if encoder is None else open_embedding(encoder)), _storable(user)
+
+    def of(self, user: str) -> Self:
+        """Another user's memories in the same file, which share this bank's transactions."""
+        other = copy.copy(self)
+        other.user = _storable(user)
+        return other
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """What is done inside is kept whole or not at all. Other writers wait for it, for up to two minutes."""
+        with self._store.transaction():
+            yield
+
+    def embed(self, texts: Sequence[str]) -> Annotated[HostArray, "N D"]:
+        """Unit vectors."""
+        if self._store.embedding is None:
+            raise UserError(f"{self._store.path} was opened with no encoder. Give it {self._store.encoder_name}.")
+        return self._store.embedding(texts) if texts else np.zeros((0, self._store.width), np.float32)
+
+    def add(
+        self,
+        text: str,
+        data: Any = None,
+        *,
+        kind: str = "note",
+        name: str | None = None,
+        vector: Annotated[HostArray, "D"] | None = None,
+    ) -> int:
+        """Gives the new id. `data` is JSON data, a `name` is unique, and `vector` saves embedding `text` again."""
+        row = self.user, _storable(kind), name and _storable(name), _storable(text), json.dumps(data)
+        stored = self._checked(self.embed([text])[0] if vector is None else vector).astype("<f4").tobytes()
+        with self._store.transaction() as db:
+            return db.execute("INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, ?)", (*row, stored)).lastrowid or 0
+
+    def update(self, id: int, data: Any) -> None:
+        with self._store.transaction() as db:
+            statement = "UPDATE memories SET data = ? WHERE user = ? AND id = ?"
+            if not db.execute(statement, (json.dumps(data), self.user, self._id(id))).rowcount:
+                raise self._missing(id)
+
+    def delete(self, ids: Iterable[int]) -> None:
+        """Their text is overwritten in the file. If one is missing, none is deleted."""
+        with self._store.transaction() as db:
+            for id in dict.fromkeys(ids):
+                if not db.execute("DELETE FROM memories WHERE user = ? AND id = ?", (self.user, self._id(id))).rowcount:
+                    raise self._missing(id)
+
+    def delete_user(self) -> None:
+        """All memories of this user, and all that was learnt from them."""
+        with self._store.transaction() as db:
+            db.execute("DELETE FROM memories WHERE user = ?", (self.user,))
+            db.execute("DELETE FROM state WHERE user = ?", (self.user,))
+
+    def search(self, query: str | Annotated[HostArray, "D"], k: int = 5, *kinds: str) -> Sequence[Entry]:
+        """The `k` most similar by cosine, exactly, among `kinds` if any are named."""
+        if k < 1:
+            raise UserError(f"Cannot search for {k} memories. Ask for at least 1.")
+        vector = self._checked(self.embed([query])[0] if isinstance(query, str) else query)
+        with self._store.transaction(write=False) as db:
+            found = self._index(db).search(vector, k, kinds)
+            return [dataclasses.replace(self._where("id = ?", id)[0], similarity=score) for id, score in found]
+
+    def get(self, key: int | str) -> Entry | None:
+        """By id or by name."""
+        found = (
+            self._where("name = ?", _storable(key)) if isinstance(key, str) else self._where("id = ?", self._id(key))
+        )
+        return found[0] if found else None
+
+    def list(self, kind: str = "") -> Sequence[Entry]:
+        """The oldest first."""
+        return self._where("? IN ('', kind)", kind)
+
+    def users(self) -> Sequence[str]:
+        with self._store.transaction(write=False) as db:
+            return [user for (user,) in db.execute("SELECT user FROM memories UNION SELECT user FROM state")]
+
+    def export(self) -> Mapping[str, Any]:
+        """This user's memories as JSON data, without vectors."""
+        fields = ("id", "kind", "name", "text", "data")
+        memories = [{field: getattr(entry, field) for field in fields} for entry in self.list()]
+        return {"format": FORMAT, "encoder": self._store.encoder_name, "user": self.user, "memories": memories}
+
+    def state(self, key: str, default: Any = None) -> Any:
+        """What `set_state` stored for this user."""
+        with self._store.transaction(write=False) as db:
+            row = db.execute("SELECT value FROM state WHERE user = ? AND key = ?", (self.user, key)).fetchone()
+        return default if row is None else row[0] if isinstance(row[0], bytes) else json.loads(row[0])
+
+    def set_state(self, key: str, value: Any) -> None:
+        """`value` is bytes or JSON data."""
+        with self._store.transaction() as db:
+            stored = value if isinstance(value, bytes) else json.dumps(value)
+            db.execute("REPLACE INTO state VALUES (?, ?, ?)", (self.user, key, stored))
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    def _where(self, condition: str, value: Any) -> Sequence[Entry]:
+        statement = (
+            f"SELECT id, kind, name, text, data, vector FROM memories WHERE user = ? AND {condition} ORDER BY id"
+        )
+        with self._store.transaction(write=False) as db:
+            rows = db.execute(statement, (self.user, value)).fetchall()
+        return [Entry(*row[:4], json.loads(row[4]), np.frombuffer(row[5], "<f4")) for row in rows]  # type: ignore
+
+    def _index(self, db: sqlite3.Connection) -> Index:
+        """Only the last user's is kept, so that a run over many users holds little."""
+        index = self._store.indices.get(self.user) or Index(self._store.width)
+        self._store.indices = {self.user: index}
+        statement = "SELECT id, kind, vector FROM memories WHERE user = ? AND id > ? ORDER BY id LIMIT ?"
+        while rows := db.execute(statement, (self.user, index.last_id, _PAGE)).fetchall():
+            ids, kinds, vectors = zip(*rows, strict=True)
+            index.append(ids, kinds, np.frombuffer(b"".join(vectors), "<f4").reshape(len(ids), -1))
+        if rows := db.execute("SELECT * FROM removals WHERE number > ? ORDER BY 1", (index.last_removal,)).fetchall():
+            index.remove([id for _, id in rows])
+            index.last_removal = rows[-1][0]
+        return index
+
+    def _checked(self, vector: Annotated[HostArray, "D"]) -> Annotated[HostArray, "D"]:
+        if (vector := np.asarray(vector, np.float32)).shape != (self._store.width,) or not np.isfinite(vector).all():
+            raise UserError(f"This bank takes vectors of {self._store.width} finite numbers. Make them with `embed`.")
+        return vector
+
+    @staticmethod
+    def _id(id: int) -> int:
+        return int(id) if abs(id) < 2**63 else -1
+
+    def _missing(self, id: int) -> UserError:
+        return UserError(
+            f"{self._store.path} has no memory {id} of the user {self.user!r}. List them to see their ids."
+        )
+
+
+def _storable(text: str) -> str:
+    """Half of a surrogate pair, which JSON and terminals can give, becomes a question mark."""
+    return text.encode(errors="replace").decode()

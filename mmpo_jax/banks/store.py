@@ -1,0 +1,103 @@
+"""The SQLite file of a bank: its format, its encoder and its transactions."""
+
+import contextlib
+import os
+import pathlib
+import sqlite3
+import threading
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+
+from mmpo_jax.banks.embedding import Embedding
+from mmpo_jax.banks.index import Index
+from mmpo_jax.errors import UserError
+from mmpo_jax.kernels.arrays import HostArray
+
+FORMAT = 1
+_APPLICATION = int.from_bytes(b"mmpo")
+_WAIT_SECONDS = 120
+_SAME_ENCODER = 0.999  # of cosine similarity, which leaves room for other hardware's rounding
+# A memory's vector never changes and its id is never used again, so other processes catch up from ids and `removals`.
+_SCHEMA = (
+    f"PRAGMA application_id = {_APPLICATION}",
+    f"PRAGMA user_version = {FORMAT}",
+    "CREATE TABLE encoder (name TEXT NOT NULL, witness BLOB NOT NULL)",
+    "CREATE TABLE memories (id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, kind TEXT NOT NULL,"
+    " name TEXT, text TEXT NOT NULL, data TEXT NOT NULL, vector BLOB NOT NULL, UNIQUE (user, name))",
+    "CREATE INDEX by_user ON memories (user, id)",
+    "CREATE TABLE removals (number INTEGER PRIMARY KEY, id INTEGER NOT NULL)",
+    "CREATE TRIGGER removing AFTER DELETE ON memories BEGIN INSERT INTO removals (id) VALUES (old.id); END",
+    "CREATE TABLE state (user TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (user, key))",
+)
+
+
+class Store:
+    def __init__(self, path: str | os.PathLike[str], embedding: Embedding | None) -> None:
+        """With no `embedding`, the bank must exist."""
+        self.path, self.embedding = pathlib.Path(path).expanduser(), embedding
+        self.indices: dict[str, Index] = {}
+        self._lock, self._depth = threading.RLock(), 0
+        if "://" in os.fspath(path) or not (embedding or self.path.is_file()):
+            raise UserError(f"There is no bank at {path}. Name a file on a local disk.")
+        witness = embedding.witness.astype("<f4") if embedding else None
+        with self._explained(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self.path.exists():
+                self.path.touch(mode=0o600)  # it holds what people said
+            self._db = sqlite3.connect(
+                self.path.absolute(), _WAIT_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            self._db.execute("PRAGMA secure_delete = ON")
+        with self.transaction(write=not self.path.stat().st_size) as db:
+            if embedding and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                for statement in _SCHEMA:
+                    db.execute(statement)
+                db.execute("INSERT INTO encoder VALUES (?, ?)", (embedding.name, witness))
+            if db.execute("PRAGMA application_id").fetchone() != (_APPLICATION,):
+                raise UserError(f"{path} is not a memory bank. Name another file.")
+            if (version := db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
+                raise UserError(f"{path} has format {version}, and this mmpo_jax reads {FORMAT}. Upgrade mmpo_jax.")
+            self.encoder_name, stored = db.execute("SELECT name, witness FROM encoder").fetchone()
+        self.width = len(known := np.frombuffer(stored, "<f4"))
+        if embedding and witness is not None and not _same(witness, known, embedding.name == self.encoder_name):
+            raise UserError(
+                f"{path} was made with the encoder {self.encoder_name}, and {embedding.name} gives other vectors. "
+                "Use the old encoder, or start another bank."
+            )
+
+    @contextlib.contextmanager
+    def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
+        """All or nothing, also when nested."""
+        with self._lock, self._explained():
+            outermost = not self._depth
+            self._db.execute(("BEGIN IMMEDIATE" if write else "BEGIN") if outermost else "SAVEPOINT nested")
+            self._depth += 1
+            try:
+                yield self._db
+                self._db.execute("COMMIT" if outermost else "RELEASE nested")
+            except BaseException:
+                self.indices.clear()  # they may hold what is being undone
+                if self._db.in_transaction:
+                    for statement in ["ROLLBACK"] if outermost else ["ROLLBACK TO nested", "RELEASE nested"]:
+                        self._db.execute(statement)
+                raise
+            finally:
+                self._depth -= 1
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextlib.contextmanager
+    def _explained(self, *others: type[Exception]) -> Iterator[None]:
+        explained = (sqlite3.Error, *others)
+        try:
+            yield
+        except explained as error:
+            raise UserError(f"Cannot use the bank {self.path}: {error}. What it held is unchanged.") from error
+
+
+def _same(witness: Annotated[HostArray, "D"], known: Annotated[HostArray, "D"], same_name: bool) -> bool:
+    """A zero vector tells nothing, so then the name decides."""
+    return witness.shape == known.shape and (witness @ known > _SAME_ENCODER if known.any() else same_name)

@@ -1,0 +1,1 @@
+"""Runs in which the model is frozen and a bank learns."""

@@ -1,0 +1,135 @@
+"""Embeds texts as a sentence-transformers checkpoint does: its tokenizer, its BERT, its pooling."""
+
+import functools
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from mmpo_jax.errors import UserError
+from mmpo_jax.kernels.arrays import Array, HostArray
+from mmpo_jax.models import hub
+from mmpo_jax.models.bert import Bert
+from mmpo_jax.models.tokenizer import read_tokenizer
+from mmpo_jax.models.weights import Tree
+
+_FAMILIES = ("bert", "roberta", "xlm-roberta")
+# Older checkpoints have a flag for each pooling, and join several in this order.
+_POOLINGS = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+}
+_BATCH_TOKENS = 1024
+
+
+class SentenceEncoder:
+    """Call it with texts. What lies beyond `max_tokens` in a text does not count."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = name = os.fspath(name)
+        folder = hub.locate(name)
+        self._model = model = _read_model(hub.read_json(folder / "config.json"), name)
+        self._poolings, self._normalised = _read_modules(folder, name)
+        self._tokenizer = read_tokenizer(name)
+        stated = hub.read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
+        self._lower = bool(stated.get("do_lower_case"))
+        longest = stated.get("max_seq_length") or self._tokenizer.model_max_length
+        self.max_tokens = min(longest, model.positions - model.first_position)
+        self._params = _read_weights(name, model)
+
+    def __call__(self, texts: Sequence[str]) -> Annotated[HostArray, "N D"]:
+        vectors = np.zeros((len(texts), self._model.width * len(self._poolings)), np.float32)
+        cleaned = [(text.lower() if self._lower else text).strip().encode(errors="replace").decode() for text in texts]
+        encoded = self._tokenizer(cleaned, truncation=True, max_length=self.max_tokens)["input_ids"] if texts else []
+        lengths = np.array([max(32, 1 << (len(own) - 1).bit_length()) for own in encoded])
+        for length in np.unique(lengths).tolist():
+            # Two batch sizes for each length keep the compiled shapes few.
+            waiting, many = np.flatnonzero(lengths == length).tolist(), max(1, _BATCH_TOKENS // length)
+            while waiting:
+                size = many if 2 * len(waiting) >= many else 1
+                rows, waiting, ids = waiting[:size], waiting[size:], np.full((size, length), -1, np.int32)
+                for place, row in enumerate(rows):
+                    ids[place, : len(encoded[row])] = encoded[row]
+                vectors[rows] = np.asarray(_embed(self._model, self._poolings, self._params, ids))[: len(rows)]
+        norms = np.linalg.norm(vectors, axis=1, keepdims=True) if self._normalised else 1
+        return vectors / np.maximum(norms, np.float32(1e-12))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _embed(
+    model: Bert, poolings: tuple[str, ...], params: Tree, ids: Annotated[Array, "B T"]
+) -> Annotated[Array, "B E"]:
+    """A negative id is padding."""
+    with jax.default_matmul_precision("highest"):  # a bank's vectors must not depend on the hardware
+        states = jnp.asarray(model.apply({"params": params}, jnp.maximum(ids, 0), ids >= 0))
+    mask = (ids >= 0)[..., None]
+    total, count = states.sum(1, where=mask), jnp.maximum(mask.sum(1), 1)
+    pooled = {
+        "cls": states[:, 0],
+        "max": states.max(1, where=mask, initial=-1e9),
+        "mean": total / count,
+        "mean_sqrt_len_tokens": total / jnp.sqrt(count),
+    }
+    return jnp.concatenate([pooled[pooling] for pooling in poolings], axis=-1)
+
+
+def _read_model(config: dict[str, Any], name: str) -> Bert:
+    for key, known in {
+        "model_type": _FAMILIES,
+        "hidden_act": ("gelu",),
+        "position_embedding_type": ("absolute",),
+    }.items():
+        if (value := config.get(key, known[0])) not in known:
+            raise _unsupported(name, f"{key}={value!r}, and ours knows only {', '.join(known)}")
+    sizes = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings"
+    try:
+        first = 0 if config["model_type"] == "bert" else config["pad_token_id"] + 1
+        return Bert(*(config[key] for key in (*sizes.split(), "type_vocab_size", "layer_norm_eps")), first)  # type: ignore
+    except KeyError as error:
+        raise _unsupported(name, f"no {error} in its config.json") from None
+
+
+def _read_modules(folder: pathlib.Path, name: str) -> tuple[tuple[str, ...], bool]:
+    """The poolings, and whether their result is normalised. A plain transformers checkpoint is averaged."""
+    listed = hub.read_json(folder / "modules.json", list) if (folder / "modules.json").exists() else []
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
+    if others := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
+        raise _unsupported(name, f"a {others[0]} module")
+    config = hub.read_json(folder / modules["Pooling"] / "config.json") if "Pooling" in modules else {}
+    flags = {key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on}
+    flagged = [*(mode for mode, flag in _POOLINGS.items() if flag in flags), *flags - set(_POOLINGS.values())]
+    stated = config.get("pooling_mode") or flagged or "mean"
+    poolings = (stated,) if isinstance(stated, str) else tuple(stated)
+    if unknown := sorted(set(poolings) - _POOLINGS.keys()):
+        raise _unsupported(name, f"the pooling {unknown[0]}")
+    return poolings, "Normalize" in modules
+
+
+def _read_weights(name: str, model: Bert) -> Tree:
+    try:
+        stored = {k: v for path in hub.weight_files(name) for k, v in safetensors.numpy.load_file(path).items()}
+    except safetensors.SafetensorError as error:
+        raise UserError(f"The weights of {name!r} are damaged: {error}. Download or save them again.") from error
+    tensors = {key.removeprefix("bert.").removeprefix("roberta."): value for key, value in stored.items()}
+
+    def read(module: str, leaf: str, shape: tuple[int, ...]) -> jax.Array:
+        tensor = tensors.get(key := f"{module}.{'bias' if leaf == 'bias' else 'weight'}", np.zeros(0))
+        if (tensor := tensor.T if leaf == "kernel" else tensor).shape != shape:
+            raise UserError(
+                f"The encoder {name!r} has no {key} of the shape that its config.json needs. Save it again."
+            )
+        return jax.device_put(tensor.astype(np.float32))
+
+    wanted = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32), np.ones((1, 1), bool))["params"]
+    return {module: {leaf: read(module, leaf, x.shape) for leaf, x in own.items()} for module, own in wanted.items()}
+
+
+def _unsupported(name: str, what: str) -> UserError:
+    return UserError(f"The encoder {name!r} has {what}. Name a BERT, or give the bank an embedding function instead.")

@@ -1,0 +1,82 @@
+"""Questions about long conversations, split into those that a reranker learns from and those held out."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmpo_jax.config import Config
+from mmpo_jax.data import read_conversations
+from mmpo_jax.data.dialogues import Conversation, Question
+from mmpo_jax.data.questions import choose_asked
+from mmpo_jax.errors import UserError
+from mmpo_jax.tasks.supersede.stories import NONE, Difficulty, tell
+from mmpo_jax.tasks.supersede.wording import TOPICS
+
+_GENERATED = 8  # conversations
+
+
+class Asking(NamedTuple):
+    user: str  # names the conversation in a bank, where ids could collide
+    conversation: Conversation
+    question: Question
+
+
+class Splits(NamedTuple):
+    train: Sequence[Asking]
+    heldout: Sequence[Asking]
+    inputs: Mapping[str, Any]
+    generated: bool
+
+
+def split_questions(config: Config, kind: str, most: int) -> Splits:
+    """With one file, the questions that are not held out are trained on. `most` keeps the first conversations."""
+    if most < 0:
+        raise UserError(f"task.options.conversations is {most}. Make it at least 1, or 0 for all.")
+    task, inputs, shuffled = config.task, {}, dict[str, list[Asking]]()
+    paths = {"eval": task.eval_data or task.train_data, "train": task.train_data or task.eval_data}
+    for split, path in paths.items():
+        if split == "eval" or path != paths["eval"]:
+            read = read_conversations(path) if path else _generated(task.sessions)
+            asked = choose_asked(path or "generated conversations", _with_questions(read[: most or None]), kind)
+            numbers = {key: n for n, key in enumerate(dict.fromkeys(id(own) for own, _ in asked.questions))}
+            every = [Asking(f"{split}-{numbers[id(own)]}", own, question) for own, question in asked.questions]
+            shuffled[split] = [every[index] for index in np.random.default_rng(0).permutation(len(every))]
+        inputs[f"task.{split}_data"] = asked.describe()
+    heldout, rest = shuffled["eval"][: config.eval.problems], shuffled["eval"][config.eval.problems :]
+    train = shuffled.get("train", rest)
+    order = np.random.default_rng(config.seed).permutation(len(train))
+    return Splits([train[index] for index in order], heldout, inputs, not paths["eval"])
+
+
+def _with_questions(conversations: Sequence[Conversation]) -> Sequence[Conversation]:
+    """A file with no questions, such as MSC, is asked for the last reply of each conversation."""
+    if any(conversation.questions for conversation in conversations):
+        return conversations
+    return list(map(_last_reply, conversations))
+
+
+def _last_reply(conversation: Conversation) -> Conversation:
+    *earlier, last = conversation.sessions
+    if len(last.turns) < 2:
+        raise UserError(
+            f"The conversation {conversation.id} has no question, and no reply in its last session. Add one."
+        )
+    *before, reply = last.turns
+    question = Question(conversation.id, "\n".join([*map(str, before[-4:]), f"{reply.speaker}:"]), (reply.text,))
+    return Conversation(conversation.id, (*earlier, dataclasses.replace(last, turns=tuple(before[:-4]))), (question,))
+
+
+def _generated(sessions: int) -> list[Conversation]:
+    if sessions < 2:
+        raise UserError("Name a file of conversations in task.eval_data, or set task.sessions to 2 or more.")
+    conversations = []
+    for number in range(_GENERATED):
+        story, questions = tell(Difficulty(sessions, len(TOPICS)), "test", np.random.default_rng(number)), []
+        for topic, value in story.truths[-1].items():
+            since = max(n for n, before in enumerate([{}, *story.truths[:-1]]) if before.get(topic) != value)
+            answers, evidence = () if value == NONE else (value,), (story.sessions[since].turns[0].id,)
+            questions.append(Question(f"{number}-{topic}", TOPICS[topic].questions[0], answers, evidence))
+        conversations.append(Conversation(str(number), tuple(story.sessions), tuple(questions)))
+    return conversations

@@ -1,0 +1,137 @@
+"""The task: carry out an instruction on one table. It is graded against what the reference statement does."""
+
+import collections
+import functools
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmpo_jax.config import Config
+from mmpo_jax.config.loading import read_options
+from mmpo_jax.data.databases import Query, Table, read_queries
+from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Episode
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.tasks.database.sandbox import Failed, Rows, Sandbox
+from mmpo_jax.tasks.environment import Action, Environment, Mission, Move, Observation, Tool
+from mmpo_jax.tasks.interface import Task
+
+SQL = Tool("sql", "Runs one SQLite statement.", {"statement": str})
+DONE = Tool("done", "Ends the task. The last result, or the table as it stands, is your answer.", {})
+_SHOWN_ROWS = 10
+
+
+class Workbench(Environment):
+    def __init__(self, query: Query, rounds: int) -> None:
+        self._query, self._rounds, self._sandbox = query, rounds, Sandbox(query.table)
+        self._result: Rows | None = None
+
+    def reset(self) -> str:
+        table = self._query.table
+        return f"Table: {table.name} ({', '.join(f'{name} {kind}' for name, kind in table.columns)})"
+
+    def step(self, action: Action) -> Observation:
+        if action.tool == DONE.name:
+            return Observation("", done=True)
+        self._rounds -= 1
+        try:
+            rows = self._sandbox.run(action.arguments["statement"])
+        except Failed as error:
+            return Observation(f"Error: {error}.", not self._rounds, invalid=True)
+        self._result = self._result if rows is None else rows
+        text = "It ran." if rows is None else f"{len(rows)} row(s): {str(rows[:_SHOWN_ROWS])[:2000]}"
+        return Observation(text, not self._rounds)
+
+    def reward(self) -> float:
+        reference = Sandbox(self._query.table)
+        wanted = reference.run(self._query.sql)
+        right = wanted is None or _same(self._result, wanted, ordered=_is_ordered(self._query.sql))
+        return float(right and _same(self._sandbox.table(), reference.table(), ordered=False))
+
+
+class Database(Task):
+    has_lengths = False
+
+    def __init__(self, config: Config, codec: Codec) -> None:
+        task = config.task
+        self._rounds = read_options("task.options", task.options, {"rounds": (3,)})["rounds"]
+        if self._rounds < 1:
+            raise UserError(f"task.options.rounds is {self._rounds}. Make it at least 1.")
+        self._paths = {"train": task.train_data or task.eval_data, "eval": task.eval_data or task.train_data}
+        self.generated, self.notes, self._queries = not self._paths["train"], [], dict[str, list[Query]]()
+        for path in dict.fromkeys(self._paths.values()):
+            checked = [(query, _fault(query)) for query in (read_queries(path) if path else _generated())]
+            self._queries[path] = [query for query, fault in checked if not fault]
+            if faults := [f"{query.id} ({fault})" for query, fault in checked if fault]:
+                self.notes += [
+                    f"{len(faults)} task(s) of {path} cannot be graded, and are left out: {', '.join(faults)}"
+                ]
+            if not self._queries[path]:
+                raise UserError(f"{self.notes[-1]:.500}. That leaves none. Mend them.")
+
+    def size(self, split: str) -> int:
+        return len(self._queries[self._paths[split]])
+
+    def problem(self, split: str, index: int, rng: np.random.Generator) -> Mission:
+        query = self._queries[self._paths[split]][index]
+        return Mission(
+            id=query.id,
+            question=query.instruction,
+            answers=(query.sql,),
+            tools=(SQL, DONE),
+            environment=functools.partial(Workbench, query, self._rounds),
+            turns=self._rounds,
+            teacher=lambda: [Move("", Action(SQL.name, {"statement": query.sql})), Move("", Action(DONE.name, {}))][
+                : self._rounds
+            ],
+        )
+
+    def score(self, episode: Episode) -> Mapping[str, float]:
+        return {"success": episode.stats.get("reward", 0.0)}
+
+    def describe(self, split: str) -> Mapping[str, Any]:
+        fingerprint = hashlib.sha256(ascii(self._queries[path := self._paths[split]]).encode()).hexdigest()[:16]
+        return {"source": path or "generated database tasks", "examples": self.size(split), "fingerprint": fingerprint}
+
+
+def _fault(query: Query) -> str:
+    try:
+        Sandbox(query.table).run(query.sql)
+    except Failed as error:
+        return str(error)
+    return ""
+
+
+def _is_ordered(sql: str) -> bool:
+    """Whether the outermost query has an ORDER BY."""
+    sql, count = re.sub(r"'[^']*'|\"[^\"]*\"", "", sql), 1
+    while count:
+        sql, count = re.subn(r"\([^()]*\)", " ", sql)
+    return bool(re.search(r"\border\s+by\b", sql, re.IGNORECASE))
+
+
+def _same(rows: Rows | None, wanted: Rows | None, *, ordered: bool) -> bool:
+    if rows is None or wanted is None:
+        return False
+    ours, theirs = (
+        [tuple(round(x, 4) if type(x) is float else x for x in row) for row in own] for own in (rows, wanted)
+    )
+    return ours == theirs if ordered else collections.Counter(ours) == collections.Counter(theirs)
+
+
+def _generated() -> Sequence[Query]:
+    rng, queries = np.random.default_rng(0), list[Query]()
+    for name, number in (("books", "pages"), ("parcels", "weight"), ("trees", "height"), ("songs", "plays")):
+        rows = [[id, value] for id, value in enumerate(rng.permutation(100)[:20].tolist(), 1)]
+        table = Table(name, [("id", "INT"), (number, "INT")], rows)
+        for n in rng.permutation(60)[:3] + 20:
+            asked = {
+                f"How many {name} have {number} above {n}?": f"SELECT COUNT(*) FROM {name} WHERE {number} > {n}",
+                f"List the ids of the {name} with {number} below {n}.": f"SELECT id FROM {name} WHERE {number} < {n}",
+                f"Delete the {name} with {number} of at least {n}.": f"DELETE FROM {name} WHERE {number} >= {n}",
+            }
+            queries += [Query(str(id), *pair, table) for id, pair in enumerate(asked.items(), len(queries))]
+    return queries

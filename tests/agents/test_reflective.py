@@ -1,0 +1,102 @@
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from mmpo_jax import chat
+from mmpo_jax.agents import ReflectiveMemory
+from mmpo_jax.agents.reflection import read_topics
+from mmpo_jax.banks import Bank
+from mmpo_jax.rollout import Reply
+from tests import tiny
+from tests.served import prompt_of, serve
+
+
+@pytest.fixture
+def bank(tmp_path):
+    with Bank(tmp_path / "bank", "words") as bank:
+        yield bank
+
+
+def scripted(**replies):
+    """A model that replies by the kind of request."""
+    marks = {"extract": "List what is worth", "place": "Stored notes", "merge": "Join them", "cite": "Which memories"}
+    return lambda messages: next(
+        (replies[kind] for kind, mark in marks.items() if mark in messages[-1]["content"]), "Noted."
+    )
+
+
+def tell(bank, model, *texts):
+    memory = ReflectiveMemory(bank, model)
+    for text in texts:
+        memory.note("user", text)
+    memory.reflect()
+    return [(entry.kind, entry.text, [turn["text"] for turn in entry.data["turns"]]) for entry in bank.list()]
+
+
+def test_topics_are_added_then_merged_with_their_turns(bank):
+    assert tell(bank, scripted(extract="The user lives in Oslo. [2]"), "Hello", "I live in Oslo") == [
+        ("topic", "The user lives in Oslo.", ["I live in Oslo"]),
+        hello := ("turn", "user: Hello", ["Hello"]),
+    ]
+    model = scripted(extract="- The user lives in Porto (turn 1)", place="1", merge="The user lives in Porto now.")
+    merged = ("topic", "The user lives in Porto now.", ["I live in Oslo", "I live in Porto"])
+    assert tell(bank, model, "I live in Porto") == [hello, merged]
+    assert bank.search("Porto now", 1)[0].text == merged[1]
+
+
+@pytest.mark.parametrize("reply", ["", "none", "Sure! Here you go", "The user plays oboe [7]", "Zebras graze. [1]"])
+def test_a_reply_that_cannot_be_read_or_says_something_else_loses_no_turn(bank, reply):
+    assert tell(bank, scripted(extract=reply), "I play oboe") == [("turn", "user: I play oboe", ["I play oboe"])]
+
+
+def test_turn_numbers_in_their_usual_spellings():
+    reply = Reply("1) Cats [1-3, 5].\nchatter\n* Dogs (turns: 4)\nBirds [0]", ())
+    assert read_topics(reply, 5) == [("Cats", [0, 1, 2, 4]), ("Dogs", [3])]
+
+
+@pytest.mark.parametrize(("reply", "known"), [("[1]", True), ("None.", True), ("Hard to say", False), ("9", False)])
+def test_citations_that_cannot_be_read_teach_nothing(bank, reply, known):
+    tell(bank, scripted(extract="none"), "I play oboe")
+    assert ReflectiveMemory(bank, scripted(cite=reply)).respond("What do I play?") == "Noted."
+    assert (bank.state("reranker/feedback") is not None) == known
+
+
+def test_the_local_engine_cites_by_closed_choices(bank):
+    tell(bank, scripted(extract="none"), "I play oboe", "I live in Oslo")
+    memory = ReflectiveMemory(bank, tiny.engine())
+    recall = memory.recall("oboe")
+    replies = memory.ask(memory.asker.cite("What do I play?", "Oboe", memory.texts(recall)))
+    assert len(replies) == 2 and {reply.text for reply in replies} <= {"Yes", "No"}
+    assert memory.asker.read_citations(replies, recall.shown) is not None
+
+
+def test_chat_recalls_in_a_new_process_after_a_kill_in_mid_reply(tmp_path, monkeypatch, capsys):
+    asked, released = threading.Event(), threading.Event()
+
+    def respond(body):
+        if "Porto" in prompt_of(body) and not asked.is_set():
+            asked.set()
+            released.wait(60)
+        return prompt_of(body)
+
+    with serve(respond) as server:
+        flags = [f"--bank={tmp_path / 'bank'}", "--config.bank.encoder=words", f"--config.endpoint.url={server.url}"]
+        with subprocess.Popen([sys.executable, "-m", "mmpo_jax.chat", *flags], stdin=subprocess.PIPE) as first:
+            first.stdin.write(b"My cat is called Miso.\nI moved to Porto.\n")
+            first.stdin.flush()
+            assert asked.wait(120)
+            first.send_signal(signal.SIGKILL)
+        released.set()
+        monkeypatch.setattr(chat, "_messages", lambda: ["What do you know of me?"])
+        chat.main(flags)
+        said = capsys.readouterr().out
+        assert "Miso" in said and "Porto" in said
+        chat.main([*flags, "--user=another"])
+        assert "Miso" not in capsys.readouterr().out
+    chat.main([flags[0], "--list"])
+    assert "user: I moved to Porto." in capsys.readouterr().out
+    chat.main([flags[0], "--delete-user"])
+    assert b"Miso" not in (tmp_path / "bank").read_bytes()

@@ -1,0 +1,146 @@
+"""Whole runs with a frozen model, which a mock server plays."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from mmpo_jax import evaluate
+from mmpo_jax.banks import Bank
+from mmpo_jax.errors import UserError
+from mmpo_jax.evaluation import ask, probe, report
+from mmpo_jax.evaluation.frozen.summary import citation_metrics
+from mmpo_jax.runs import trajectories
+from mmpo_jax.scoring.overlap import open_overlaps
+from mmpo_jax.training import sweep, train
+from tests.served import prompt_of, serve
+from tests.tiny import smoke
+
+
+def respond(body):
+    prompt = prompt_of(body)
+    if "List what is worth" in prompt:
+        return prompt.splitlines()[0].removeprefix("1. user: ") + " [1]"
+    if "Which memories" in prompt or "Grade one" in prompt:
+        return "1" if "Which" in prompt else "yes"
+    # It can count, but only once it has been shown a lesson.
+    asked = re.findall(r"How many (\w+) have (\w+) above (\d+)", prompt.partition("Your task now")[2])
+    return "SELECT COUNT(*) FROM {} WHERE {} > {}".format(*asked[0]) if asked else "unknown"
+
+
+def served(name, server, **overrides):
+    sizes = {"agent__memory_tokens": 64, "agent__observation_tokens": 200, "endpoint__retries": 0}
+    return smoke(name, endpoint__url=server.url, **sizes | overrides)
+
+
+def contents(folder):
+    with Bank(folder / "bank.sqlite", None) as bank:
+        users = map(bank.of, sorted(bank.users()))
+        return [(user.export(), user.state("reranker/weights"), user.state("experience")) for user in users]
+
+
+@pytest.mark.parametrize("name", ["rmm", "romerl"])
+def test_a_run_that_is_stopped_in_every_batch_ends_as_an_unbroken_one(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmpo_jax.evaluation.reporting.report", lambda runs: None)
+    with serve(respond) as server:
+        config = served(name, server, eval__methods=(name, "rag"), eval__every=1)
+        whole, stops = train(config, tmp_path / "whole"), 0
+        calls, set_state = len(server.bodies), Bank.set_state
+
+        def dying(bank, key, value):
+            set_state(bank, key, value)
+            if isinstance(value, dict) and "rows" in value and (key, value["step"]) not in seen:
+                seen.add((key, value["step"]))
+                raise KeyboardInterrupt
+
+        seen = set()
+        monkeypatch.setattr(Bank, "set_state", dying)
+        for stops in range(30):  # noqa: B007
+            try:
+                broken = train(config, tmp_path / "broken")
+                break
+            except KeyboardInterrupt:
+                pass
+        assert stops >= 7 and len(server.bodies) == 3 * calls  # each batch was played twice, and kept once
+        assert broken.metrics == whole.metrics == train(config, tmp_path / "whole").metrics
+        assert len(server.bodies) == 3 * calls
+    assert contents(tmp_path / "broken") == contents(tmp_path / "whole")
+
+
+def test_lessons_reach_the_prompt_and_the_epochs_are_logged(tmp_path):
+    with serve(respond) as server:
+        rows = {(row["method"], row["step"]): row for row in train(served("romerl", server), tmp_path).metrics}
+    assert (
+        rows["no_memory", 2]["success"] == 0 < rows["romerl", 2]["success"] <= rows["romerl", 2]["cumulative_success"]
+    )
+    assert rows["memrl", 2]["store_size"] == 16 > rows["romerl", 2]["store_size"]
+    assert rows["rag", 2]["cold_q_ratio"] == 1 > rows["romerl", 2]["cold_q_ratio"]
+    assert rows["no_memory", 2]["llm_calls"] == 8 and sum(row["llm_calls"] for row in rows.values()) == len(
+        server.bodies
+    )
+    assert "cold_q_ratio" in (tmp_path / "report.html").read_text()
+
+
+def test_the_ablation_and_a_judge_added_later(tmp_path, capsys):
+    with serve(respond) as server:
+        config = served("rmm", server, task__sessions=12, eval__problems=5)
+        last = {row["method"]: row for row in train(config, tmp_path).metrics}
+        assert last["no_memory"]["eval/recall_any"] == 0 and last["full_context"]["eval/recall_any"] == 1
+        assert last["rag"]["eval/turns_shown"] == 2 and last["rmm"]["reflection/added"] > 0
+        asked = {row["id"] for step in (1, 2) for row in trajectories.read(tmp_path, f"rmm_step_00000{step}")}
+        assert asked and not asked & {row["id"] for row in trajectories.read(tmp_path, "rmm_eval_step_000002")}
+        server.bodies.clear()
+        evaluate.main([f"--workdir={tmp_path}", f"--config.judge.url={server.url}", "--config.judge.model=judge"])
+        assert {body["model"] for body in server.bodies} == {"judge"} and "judged" in capsys.readouterr().out
+
+
+def test_a_server_that_is_down_stops_the_run_and_teaches_nothing(tmp_path):
+    for name in ("rmm", "romerl"):
+        with serve(lambda body: (500, {}, {})) as server, pytest.raises(UserError, match="500"):
+            train(served(name, server, eval__methods=(name,)), tmp_path / name)
+        assert not any(export["memories"] for export, *_ in contents(tmp_path / name))
+
+
+def test_conversations_without_questions_are_asked_for_their_last_reply(tmp_path):
+    earlier = {"dialog": [{"text": "I keep bees"}], "time_num": 2, "time_unit": "days"}
+    dialog = [{"text": "How are your bees?"}, {"text": "They swarmed"}]
+    (path := tmp_path / "msc.txt").write_text(json.dumps({"previous_dialogs": [earlier], "dialog": dialog}))
+    with serve(lambda body: "They swarmed") as server:
+        [row] = train(served("rmm", server, task__eval_data=path, eval__methods=("rag",)), tmp_path / "run").metrics
+    prompt = prompt_of(server.bodies[0])
+    assert "I keep bees" in prompt and "swarmed" not in prompt and (row["eval/f1"], row["eval/recall_n"]) == (1, 0)
+
+
+def test_citation_agreement():
+    pairs = [(True, True)] * 20 + [(True, False)] * 5 + [(False, True)] * 10 + [(False, False)] * 15
+    shown = [{"cited": cited, "evidence": evidence} for cited, evidence in [*pairs, (None, True), (True, None)]]
+    np.testing.assert_allclose(
+        list(citation_metrics([{"shown": shown}]).values()), [50, 1, 0.5, 0.6, 0.8, 2 / 3, 0.7, 0.4]
+    )
+
+
+def test_commands_for_trained_models_refuse_a_frozen_one(tmp_path):
+    (document := tmp_path / "text").write_text("Some text.")
+    for name in ("rmm", "romerl"):
+        for command in (probe, lambda c: sweep(c, [0], workdir=tmp_path), lambda c: ask(c, document, "What?")):
+            with pytest.raises(UserError, match="frozen"):
+                command(smoke(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "key"), [("rmm", "eval/recall_any"), ("romerl", "cold_q_ratio")])
+def test_the_smoke_presets_on_the_local_engine(name, key, tmp_path, lab_run):
+    assert 0 <= train(smoke(name), tmp_path).metrics[-1][key] <= 1
+    with pytest.raises(UserError, match="Report them apart"):
+        report([tmp_path, lab_run], tmp_path / "both.html")
+
+
+@pytest.mark.slow
+def test_meteor_and_bertscore():
+    pytest.importorskip("bert_score")
+    scorers = open_overlaps(True, "sentence-transformers/all-MiniLM-L6-v2", 6)
+    replies, references = ["the cat sat down", "", "taxes rose"], [["dogs", "the cat sat down"]] * 3
+    assert scorers["meteor"](replies, references) == pytest.approx([1 - 0.5 / 4**3, 0, 0])
+    same, empty, other = scorers["bertscore"](replies, references)
+    assert same == pytest.approx(1, abs=1e-4) and empty == 0 < other < 0.9
