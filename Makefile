@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CONSTRAINTS ?= --constraint constraints.txt
+NEWEST_PYTHON ?= python3.12
 READY := $(VENV)/.installed
 
-.PHONY: run test slow lint faults benchmarks pods install
+.PHONY: run test slow newest lint faults benchmarks pods install
 
 run: $(READY)
 	$(BIN)/python -m mmpo_jax.train --config=configs/hotpot.py $(ARGS)
@@ -13,6 +15,10 @@ test: $(READY)
 
 slow: $(READY)
 	$(BIN)/python -m pytest -q -m slow $(ARGS)
+
+# No pins, so this meets the JAX that a new user gets.
+newest:
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest CONSTRAINTS=--upgrade
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,7 +40,7 @@ pods: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py
+$(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile $(CONSTRAINTS) --editable ".[dev]"
 	touch $@

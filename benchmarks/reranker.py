@@ -23,7 +23,7 @@ from mmpo_jax.evaluation.tables import Table
 from mmpo_jax.kernels.arrays import AnyArray, Array, HostArray
 
 PAPER = Reranking(scale=1, baseline=0.5, rate=1e-3, decay=0)
-GRID = [Reranking(scale=scale, rate=rate) for scale in (20, 40) for rate in (3e-4, 1e-3, 3e-3)]
+GRID = [Reranking(scale=s, rate=r, decay=d) for s in (20, 40) for r in (3e-4, 3e-3) for d in (0, r)]
 EPOCHS, FOLDS, INNER_FOLDS = 6, 5, 2
 
 

@@ -6,6 +6,7 @@ The default warm-starts SmolLM2-135M with LoRA and takes a few MMPO steps, in un
 Expect the warm start to teach the format. So few steps and questions show the machinery, not a gain in F1.
 
     smoke      a few steps of a tiny model on generated questions, with no download
+    documents  the default's model on your own files, which docs/data.md describes
     small      Qwen2.5-0.5B with LoRA, for a Colab GPU or TPU
     one_gpu    Qwen2.5-7B with LoRA over a frozen bfloat16 base, for one 80 GB GPU
     paper_7b   all weights of Qwen2.5-7B in the paper's layout, for a pod
@@ -43,6 +44,11 @@ def _smoke(config: Config) -> None:
     config.learner.update(learning_rate=1e-3, row_tokens=1024)
     config.warm_start.update(steps=4, problems=2, learning_rate=1e-2)
     config.eval.update(every=2, problems=4)
+
+
+def _documents(config: Config) -> None:
+    _default(config)
+    config.task.update(name="documents", fallback=False)
 
 
 def _small(config: Config) -> None:
@@ -96,6 +102,7 @@ def _memagent(config: Config) -> None:
 _PRESETS = {
     "default": _default,
     "smoke": _smoke,
+    "documents": _documents,
     "small": _small,
     "one_gpu": _one_gpu,
     "paper_7b": _paper_7b,

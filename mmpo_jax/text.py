@@ -3,29 +3,58 @@
 import codecs
 import gzip
 import io
+import itertools
 import json
 import os
 import pathlib
+import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 from mmpo_jax.errors import UserError
 
 _BLOCK = 1 << 16
 _HELD = 8  # characters at a block's end that an accent in the next block may yet join
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of such a byte
+_NOT_TEXT = (b"%PDF-", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def detect_encoding(blocks: Callable[[], Iterable[bytes]], path: str | os.PathLike[str]) -> str:
-    """The encoding in which all of a file's `blocks()` can be read."""
-    encoding = json.detect_encoding(next(iter(blocks()), b"")[:4])
-    if (line := _first_bad_line(blocks(), encoding)) is None:
-        return encoding
-    # Windows-1252 is the usual legacy encoding, but a file with any valid multi-byte UTF-8 in it is damaged UTF-8.
-    only_ascii = all(map(str.isascii, codecs.iterdecode(blocks(), "utf-8", "ignore")))
-    if encoding == "utf-8" and only_ascii and _first_bad_line(blocks(), "cp1252") is None:
-        return "cp1252"
-    raise UserError(f"{path}, line {line}: not valid {encoding} text. Save the file as UTF-8.")
+def read_bytes(path: pathlib.Path) -> Iterator[bytes]:
+    """A file's content in blocks, unzipped if it is gzipped."""
+    try:
+        with path.open("rb") as file:
+            buffered = file if isinstance(file, io.BufferedReader) else io.BufferedReader(file)  # type: ignore
+            stream = gzip.GzipFile(fileobj=buffered) if buffered.peek(2).startswith(b"\x1f\x8b") else buffered
+            yield from iter(lambda: stream.read(_BLOCK), b"")
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the path.") from error
+
+
+def decode(blocks: Iterator[bytes], path: str | os.PathLike[str]) -> Iterator[str]:
+    """UTF-8, -16, -32 or Windows-1252, with `\\n` for every line ending."""
+    if (first := next(blocks, b"")).startswith(_NOT_TEXT):
+        raise UserError(f"{path} is a PDF or an archive, such as a Word or Excel file. Save it as plain text or CSV.")
+    encoding, line, kinds = json.detect_encoding(first[:4]), 1, set[bool]()
+    newlines, errors = io.IncrementalNewlineDecoder(None, True), "surrogateescape" if encoding == "utf-8" else "strict"
+    try:
+        for text in codecs.iterdecode(itertools.chain([first], blocks), encoding, errors):
+            if encoding == "utf-8" and not text.isascii():
+                kinds.add(bad := bool(found := _NOT_UTF8.search(text)))
+                # A file with any valid multi-byte UTF-8 in it is damaged UTF-8, and not Windows-1252.
+                if len(kinds) > 1:
+                    raise UnicodeEncodeError(encoding, text, found.start() if found else 0, 0, "")
+                text = text.encode("ascii", errors).decode("cp1252") if bad else text
+            if "\0" in text:
+                raise UserError(f"{path} holds binary data. Name a text file.")
+            line += text.count("\n")
+            yield newlines.decode(text)
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
+        read = error.object if isinstance(error.object, str) else error.object.decode("latin-1")
+        bad_byte = _NOT_UTF8.search(read)
+        line += read.count("\n", 0, bad_byte.start() if bad_byte else error.start)
+        raise UserError(f"{path}, line {line}: not valid {encoding} text. Save the file as UTF-8.") from None
+    yield newlines.decode("", final=True)
 
 
 class TextFile:
@@ -35,38 +64,16 @@ class TextFile:
         self._path = pathlib.Path(path).expanduser()
         if self._path.exists() and not self._path.is_file():
             raise UserError(f"{path} is not a regular file. Save the text as one.")
-        if next(self._bytes(), b"").startswith((b"%PDF-", b"PK\x03\x04")):
-            raise UserError(f"{path} is a PDF or an archive, such as a Word file. Save it as plain text.")
-        self._encoding, self.characters = detect_encoding(self._bytes, path), 0
-        for block in self.blocks():
-            if "\0" in block:
-                raise UserError(f"{path} holds binary data. Name a plain text file.")
-            self.characters += len(block)
+        self.characters = sum(map(len, self.blocks()))
 
     def blocks(self) -> Iterator[str]:
-        """The text in order, with composed accents (NFC) and `\\n` for every line ending."""
-        newlines, held = io.IncrementalNewlineDecoder(None, translate=True), ""
-        for block in codecs.iterdecode(self._bytes(), self._encoding):
-            text = unicodedata.normalize("NFC", held + newlines.decode(block))
+        """The text in order, with composed accents (NFC)."""
+        held = ""
+        for block in decode(read_bytes(self._path), self._path):
+            text = unicodedata.normalize("NFC", held + block)
             yield text[:-_HELD]
             held = text[-_HELD:]
-        yield (held + newlines.decode("", final=True)).removesuffix("\x1a")
+        yield held.removesuffix("\x1a")
 
-    def _bytes(self) -> Iterator[bytes]:
-        try:
-            with self._path.open("rb") as file:
-                stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-                yield from iter(lambda: stream.read(_BLOCK), b"")
-        except (OSError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise UserError(f"Cannot read {self._path}: {cause}. Check the path.") from error
-
-
-def _first_bad_line(blocks: Iterable[bytes], encoding: str) -> int | None:
-    line = 1
-    try:
-        for text in codecs.iterdecode(blocks, encoding):
-            line += text.count("\n")
-    except UnicodeDecodeError as error:
-        return line + error.object.count(b"\n", 0, error.start)
-    return None
+    def read(self) -> str:
+        return "".join(self.blocks())

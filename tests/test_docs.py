@@ -1,8 +1,7 @@
 import pathlib
 import re
 
-import numpy as np
-
+from mmpo_jax.banks.embedding import open_embedding
 from mmpo_jax.config import defaults, load_config
 from mmpo_jax.config.schema import flatten
 from mmpo_jax.runs.files import read_lines
@@ -24,9 +23,26 @@ def test_every_config_key_is_explained_and_the_free_ones_are_marked():
     assert set(re.findall(r"`([\w.]+)`\*", page)) == set(_FREE)
 
 
-def test_the_kernels_example():
-    exec(example("kernels.md"), names := {})
-    assert np.isfinite(names["gradient"]).all() and names["gradient"].any()
+def test_the_banks_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mmpo_jax.models.sentences.SentenceEncoder", lambda name: open_embedding("words"))
+    names = {"my_model": lambda messages: "Noted.", "my_agent": lambda task, lessons: (True, "Use COUNT(*).")}
+    exec(example("banks.md"), names)
+    assert names["reply"] == "Noted." and names["experience"].stats()["store_size"] == 1
+
+
+def test_every_page_with_python_is_run_and_every_link_leads_somewhere():
+    pages = [DOCS.parent / "README.md", *DOCS.glob("*.md")]
+    run = {"banks.md", "configs.md", "extending.md", "kernels.md"}  # the last in test_package.py
+    assert {page.name for page in pages if "```python" in page.read_text()} == run
+    for page in pages:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / (name or page.name)).exists(), (page, name)  # noqa: RUF018
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
+                page,
+                anchor,
+            )
 
 
 def test_the_configs_example(tmp_path, monkeypatch):

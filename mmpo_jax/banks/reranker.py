@@ -26,8 +26,8 @@ class Reranking:
     scale: float = 20.0  # of the scores, which Gumbel noise would otherwise swamp
     temperature: float = 0.5
     baseline: float | None = None  # None is the mean reward of the memories shown
-    rate: float = 1e-3
-    decay: float = 0.0  # the share of the weights that each update takes away
+    rate: float = 3e-3
+    decay: float = 3e-3  # the share of the weights that each update takes away; without it, it overfits
     batch: int = 4
 
     def __post_init__(self) -> None:

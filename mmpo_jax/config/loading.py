@@ -129,7 +129,7 @@ def _read_prompt(key: str, value: str) -> str:
     """The file's text, less the one newline that editors end a file with."""
     path = pathlib.Path(value.removeprefix(_FILE)).expanduser()
     try:
-        return "".join(TextFile(path).blocks()).removesuffix("\n")
+        return TextFile(path).read().removesuffix("\n")
     except UserError as error:
         raise UserError(f"{key} names a file. {error}") from None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmpo_jax.data.dates import EPOCH, read_date
 from mmpo_jax.data.dialogues import Conversation, Question, Session, Utterance
-from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields, placed
+from mmpo_jax.data.fields import Malformed, as_list, as_structure, as_text, named_fields, placed
 from mmpo_jax.data.records import read_records
 
 Fields = Mapping[str, Any]
@@ -23,7 +23,7 @@ def read_conversations(path: str | os.PathLike[str]) -> Sequence[Conversation]:
     """Every conversation of a file, or a `UserError` that names the first record that cannot be read."""
     forms = {"haystack_sessions": _longmemeval, "conversation": _locomo, "dialog": _msc}
     conversations, chats = list[Conversation](), dict[str, list[tuple[Fields, str]]]()
-    for number, (place, record) in enumerate(read_records(path)):
+    for number, (place, record) in enumerate(read_records(path, (*_SPEAKER, *_TEXT, "messages"))):
         with placed(place):
             fields = _fields(record)
             if form := next((read for key, read in forms.items() if isinstance(fields.get(key), list | dict)), None):
@@ -83,14 +83,14 @@ def _chat(name: str, records: Sequence[tuple[Fields, str]]) -> Conversation:
     for fields, place in records:
         with placed(place):
             if "question" in fields:
-                cited = (as_text(item, "the evidence") for item in as_list(fields.get("evidence", [])))
+                cited = (as_text(item, "the evidence") for item in as_list(as_structure(fields.get("evidence", []))))
                 questions.append(_question(fields, f"{name}-{len(questions)}", cited))
                 if "messages" not in fields:
                     continue
             date = read_date(_first(fields, _DATE, date))
             named = _first(fields, ("session_id", "session"), place if "messages" in fields else date.date())
             _, turns = by_session.setdefault(key := str(named), (date, []))
-            for message in as_list(fields.get("messages", dict(fields))):
+            for message in as_list(as_structure(fields.get("messages", dict(fields)))):
                 turns.append(_utterance(message, f"D{list(by_session).index(key) + 1}:{len(turns) + 1}"))
     with placed(records[0][1]):
         return _sorted(name, [Session(date, tuple(turns)) for date, turns in by_session.values()], questions)
@@ -121,7 +121,8 @@ def _utterance(turn: Any, default_id: str) -> Utterance:
 def _question(fields: Fields, name: str, evidence: Iterable[str], *, answerable: bool = True) -> Question:
     if not (question := as_text(fields.get("question", ""), "the question").strip()):
         raise Malformed(f"the question {name} has no text")
-    golds = [as_text(gold, "an answer").strip() for gold in as_list(_first(fields, ("answer", "answers"), []))]
+    listed = fields.get("answer", as_structure(fields.get("answers", [])))
+    golds = [as_text(gold, "an answer").strip() for gold in as_list(listed)]
     aliases = (alias.strip() for gold in golds for alias in re.split(r"\(or (.*)\)\.?$", gold))
     kept = ("adversarial_answer",) if answerable else ("answer",)
     return Question(

@@ -10,7 +10,7 @@ from mmpo_jax.data.records import read_records
 def read_corpus(path: str | os.PathLike[str]) -> list[Document]:
     """Records with `contents`, whose first line is the title, or with `text` and an optional `title`."""
     documents = []
-    for place, record in read_records(path):
+    for place, record in read_records(path, ("contents", "text", "title")):
         with placed(place):
             fields = named_fields(record, ("contents", "text", "title"))
             if "text" in fields:

@@ -1,14 +1,11 @@
 """Reads LifelongAgentBench's database tasks."""
 
-import ast
-import contextlib
 import dataclasses
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mmpo_jax.data.fields import Malformed, as_text, named_fields, placed
+from mmpo_jax.data.fields import Malformed, as_structure, as_text, named_fields, placed
 from mmpo_jax.data.records import read_records
 
 _USED = ("instruction", "answer_info", "table_info", "sql", "name", "type", "column_info_list", "row_list")
@@ -42,7 +39,7 @@ def read_queries(path: str | os.PathLike[str]) -> list[Query]:
 
 def _records(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
     """The release is one object, with each task under its number."""
-    for place, record in read_records(path):
+    for place, record in read_records(path, _USED[:3]):
         if record and all(key.strip().isdigit() for key in record):
             yield from ((f"{path}, task {key}", task) for key, task in record.items())
         else:
@@ -63,11 +60,7 @@ def _table(fields: Mapping[str, Any]) -> Table:
 
 
 def _object(value: Any, what: str, *needed: str) -> Mapping[str, Any]:
-    """A nested field may be text that holds JSON or a Python literal."""
-    for parse in (json.loads, ast.literal_eval):
-        if isinstance(value, str):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(value.strip())
+    value = as_structure(value)
     if not (isinstance(value, dict) and all(isinstance(key, str) for key in value)):
         raise Malformed(f"{what} is {value!r:.40}, not an object")
     fields = named_fields(value, _USED)

@@ -1,13 +1,19 @@
 """A record's fields, however their keys are spelt and their values typed."""
 
+import ast
 import contextlib
+import functools
+import json
 import math
+import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from mmpo_jax.data.records import plain_key
 from mmpo_jax.errors import UserError
+
+_STRUCTURE = re.compile(r"\s*(?:\[\s*[\[\]{\"'\d-]|\{\s*[\"'])")
+_STRING = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(\s+(?=["']))?""")
 
 
 class Malformed(Exception):
@@ -20,6 +26,12 @@ def placed(place: str) -> Iterator[None]:
         yield
     except Malformed as error:
         raise UserError(f"{place}: {error}. Mend or remove it; docs/data.md shows the forms.") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def plain_key(key: str) -> str:
+    """A key as the readers spell it, whatever its letter case and spacing."""
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 def named_fields(record: Mapping[str, Any], used: Collection[str]) -> dict[str, Any]:
@@ -35,6 +47,29 @@ def named_fields(record: Mapping[str, Any], used: Collection[str]) -> dict[str, 
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def as_rows(value: Any) -> list[Any]:
+    """A list's entries. The Hub stores a list of objects as an object of lists."""
+    if not (isinstance(value, dict) and all(isinstance(column, list) for column in value.values())):
+        return as_list(value)
+    if len({len(column) for column in value.values()}) > 1:
+        raise Malformed(f"the lists {', '.join(value)} differ in length")
+    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+
+
+def as_structure(value: Any) -> Any:
+    """The list or object that a text spells in JSON or Python, as a table's cell does. Anything else as it is."""
+    if isinstance(value, str) and _STRUCTURE.match(value) and value.rstrip().endswith(("]", "}")):
+        for parse in (json.loads, _literal):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def _literal(text: str) -> Any:
+    """NumPy prints strings with no comma between them, and Python would join them."""
+    return json.loads(json.dumps(ast.literal_eval(_STRING.sub(lambda found: found[1] + "," * bool(found[2]), text))))
 
 
 def as_text(value: Any, what: str) -> str:

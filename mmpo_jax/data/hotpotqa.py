@@ -11,7 +11,7 @@ import filelock
 import huggingface_hub
 import tensorflow_datasets as tfds
 
-from mmpo_jax.data.examples import Document, Example, fingerprint
+from mmpo_jax.data.examples import Document, Example, Examples, fingerprint
 from mmpo_jax.data.qa import read_qa
 from mmpo_jax.errors import UserError
 
@@ -56,20 +56,11 @@ class MmpoHotpotQa(tfds.core.GeneratorBasedBuilder):
         self.info.metadata[split] = "-".join(hashes)
 
 
-class Prepared(Sequence[Example]):
-    """One split, read from disk as it is used."""
-
+class Prepared(Examples):
     def __init__(self, builder: MmpoHotpotQa, split: str) -> None:
         self.fingerprint: str = builder.info.metadata[split]
-        self._source = builder.as_data_source(split)
-        self._read = functools.lru_cache(maxsize=8192)(lambda index: _from_features(self._source[index]))
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def __getitem__(self, index: Any) -> Any:
-        chosen = range(len(self))[index]
-        return [self._read(i) for i in chosen] if isinstance(chosen, range) else self._read(chosen)
+        source = builder.as_data_source(split)
+        super().__init__(functools.lru_cache(8192)(lambda index: _from_features(source[index])), range(len(source)))
 
 
 def load_hotpotqa(split: str) -> Prepared:

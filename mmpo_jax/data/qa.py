@@ -1,25 +1,57 @@
-"""Reads questions with their documents: HotpotQA (original and Hub forms), MuSiQue, or a plain table."""
+"""Reads questions with their documents, in the forms that docs/data.md lists."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mmpo_jax.data.examples import Document, Example
-from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields, placed
-from mmpo_jax.data.records import plain_key, read_records
+from mmpo_jax.data.examples import Document, Example, spool
+from mmpo_jax.data.fields import Malformed, as_list, as_rows, as_structure, as_text, named_fields, placed, plain_key
+from mmpo_jax.data.qa_forms import plain_records
+from mmpo_jax.data.records import read_records
+from mmpo_jax.errors import UserError
+
+Paragraph = tuple[str, list[str], bool]  # its title, its sentences, and whether it is marked as supporting
 
 _ANSWER_KEYS = ("answer", "answers", "golden_answers", "answer_aliases")
 _DOCUMENT_KEYS = ("context", "paragraphs", "documents")
 _USED_KEYS = {"id", "_id", "question", "supporting_facts", *_ANSWER_KEYS, *_DOCUMENT_KEYS}
+_nfc = functools.partial(unicodedata.normalize, "NFC")
+_COLUMNS = ("question", "input", "prompt", "answer", "answers", "context")
 
 
-def read_qa(path: str | os.PathLike[str]) -> Sequence[Example]:
-    """Every record of a file, or a `UserError` that names the first one that cannot be read."""
-    examples: list[Example] = []
-    for place, record in read_records(path):
+def read_qa(path: str | os.PathLike[str], *, paragraphs: str | os.PathLike[str] = "") -> Sequence[Example]:
+    """Every record of a file, folder, glob or `tfds:NAME`, or a `UserError` that names the first that cannot be read.
+
+    `paragraphs` names HotpotQA's dev split, for those of MemAgent's files that only point at its paragraphs.
+    """
+    pool = functools.cache(lambda: _pool(paragraphs))
+
+    def examples() -> Iterator[Example]:
+        count = 0
+        for place, record in read_records(path, _COLUMNS):
+            with placed(place):
+                for part, plain in enumerate(plain_records(record, pool)):
+                    with placed(f"{place}, question {part + 1}" if part else place):
+                        yield _example(plain, default_id=str(count))
+                    count += 1
+        if not count:
+            raise UserError(f"{path} holds no questions. Name a file that does.")
+
+    return spool(examples())
+
+
+def _pool(path: str | os.PathLike[str]) -> list[str]:
+    """Sorted and without repeats, as MemAgent numbers them."""
+    if not path:
+        raise Malformed("its context points at the paragraphs of HotpotQA's dev split. Name that file in task.corpus")
+    texts = set[str]()
+    for place, record in read_records(path, _COLUMNS):
         with placed(place):
-            examples.append(_example(record, default_id=str(len(examples))))
-    return examples
+            texts |= {f"{title}\n{''.join(body)}" for title, body, _ in _paragraphs(_fields(record).get("context", []))}
+    return sorted(texts)
 
 
 def _example(record: Mapping[str, Any], default_id: str) -> Example:
@@ -29,20 +61,25 @@ def _example(record: Mapping[str, Any], default_id: str) -> Example:
     listed = [fields[key] for key in _DOCUMENT_KEYS if key in fields]
     if len(listed) > 1:
         raise Malformed(f"it has more than one of {', '.join(_DOCUMENT_KEYS)}")
-    answers = [as_text(answer, "an answer").strip() for key in _ANSWER_KEYS for answer in as_list(fields.get(key, []))]
-    paragraphs = [_paragraph(entry) for entry in _rows(listed[0] if listed else [])]
+    golds = [
+        value if key == "answer" else as_structure(value) for key in _ANSWER_KEYS for value in [fields.get(key, [])]
+    ]
+    answers = [_answer(answer) for given in golds for answer in as_rows(given)]
+    paragraphs = _paragraphs(listed[0] if listed else [])
     supporting = [sentence for _, sentences, marked in paragraphs if marked for sentence in sentences]
-    for title, index in map(_fact, _rows(fields.get("supporting_facts", []))):
+    for title, index in map(_fact, as_rows(as_structure(fields.get("supporting_facts", [])))):
         # The fullwiki setting may lack a gold paragraph, and a few released facts point past its end.
         supporting += [
-            sentences[index] for name, sentences, _ in paragraphs if name == title and index < len(sentences)
+            sentences[index]
+            for name, sentences, _ in paragraphs
+            if _nfc(name).strip() == title and index < len(sentences)
         ]
     return Example(
-        id=as_text(fields.get("id", fields.get("_id", default_id)), "the id"),
+        id=as_text(fields.get("id", fields.get("_id", default_id)), "the id").strip(),
         question=question,
         answers=tuple(dict.fromkeys(filter(None, answers))),
-        documents=tuple(Document(title, _join(sentences)) for title, sentences, _ in paragraphs),
-        supporting=tuple(dict.fromkeys(filter(None, map(str.strip, supporting)))),
+        documents=tuple(Document(_nfc(title).strip(), _nfc(_join(sentences))) for title, sentences, _ in paragraphs),
+        supporting=tuple(dict.fromkeys(filter(None, (_nfc(sentence).strip() for sentence in supporting)))),
         extra={key: value for key, value in record.items() if plain_key(key) not in _USED_KEYS},
     )
 
@@ -51,31 +88,32 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
     return named_fields(record, _USED_KEYS)
 
 
-def _rows(value: Any) -> list[Any]:
-    """A list's entries. The Hub stores a list of objects as an object of lists."""
-    if not (isinstance(value, dict) and all(isinstance(column, list) for column in value.values())):
-        return as_list(value)
-    if len({len(column) for column in value.values()}) > 1:
-        raise Malformed(f"the lists {', '.join(value)} differ in length")
-    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+def _answer(answer: Any) -> str:
+    return as_text(_fields(answer).get("text", answer) if isinstance(answer, dict) else answer, "an answer").strip()
 
 
-def _paragraph(entry: Any) -> tuple[str, list[str], bool]:
-    """Its title, its sentences, and whether it is marked as supporting."""
+def _paragraphs(context: Any) -> list[Paragraph]:
+    """Text that spells a list of documents is that list. Any other text is one document."""
+    if isinstance(context, str):
+        with contextlib.suppress(Malformed):
+            return list(map(_paragraph, as_rows(as_structure(context))))
+    return list(map(_paragraph, as_rows(context)))
+
+
+def _paragraph(entry: Any) -> Paragraph:
     match _fields(entry) if isinstance(entry, dict) else entry:
         case str(text):
             return "", [text], False
         case [title, body]:
             marked = False
-        case ({"sentences": body} | {"paragraph_text": body} | {"text": body}) as fields:
+        case ({"sentences": body} | {"paragraph_text": body} | {"text": body} | {"content": body}) as fields:
             title, marked = fields.get("title", ""), str(fields.get("is_supporting")).lower() in ("true", "1")
         case _:
             raise Malformed(f"the document {entry!r:.60} is not text, [title, sentences] or {{title, text}}")
-    return (
-        as_text(title, "a title").strip(),
-        [as_text(sentence, "a document's text") for sentence in as_list(body)],
-        marked,
+    title, *sentences = (
+        text if isinstance(text, str) else as_text(text, "a document's text") for text in [title, *as_list(body)]
     )
+    return title, sentences, marked
 
 
 def _fact(entry: Any) -> tuple[str, int]:
@@ -87,7 +125,7 @@ def _fact(entry: Any) -> tuple[str, int]:
 
 def _join(sentences: Sequence[str]) -> str:
     """HotpotQA's later sentences usually bring their own leading space; other files' do not."""
-    text = ""
+    pieces: list[str] = []
     for sentence in filter(None, sentences):
-        text += sentence if sentence[0].isspace() or text[-1:].isspace() else f" {sentence}"
-    return text.strip()
+        pieces.append(sentence if sentence[0].isspace() or not pieces or pieces[-1][-1].isspace() else f" {sentence}")
+    return "".join(pieces).strip()

@@ -1,71 +1,83 @@
-"""Reads a file of records by its content: JSON, JSON Lines or parquet, gzipped or not, in any common encoding."""
+"""Reads records one at a time, by the content of their files: JSON, JSON Lines, parquet or a table."""
 
-import gzip
-import json
+import contextlib
+import itertools
 import os
+import pathlib
 import re
-import zlib
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from etils import epath
-
+from mmpo_jax.data import limits
+from mmpo_jax.data.delimited import read_table
+from mmpo_jax.data.json_stream import read_json
+from mmpo_jax.data.shards import find_shards
 from mmpo_jax.errors import UserError
-from mmpo_jax.text import detect_encoding
+from mmpo_jax.text import decode, read_bytes
 
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
+TFDS = "tfds:"
+_JSON = re.compile(r"\{|\[\s*(?:[\[\]{\"\d-]|$)")
+_BATCH_BYTES = 1 << 24
 
 
-def read_records(path: str | os.PathLike[str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each record, after the words that place it in an error message."""
-    try:
-        content = epath.Path(path).expanduser().read_bytes()
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the path.") from error
-    if content.startswith(b"PAR1"):
-        values = _parquet(content, path)
+def read_records(
+    path: str | os.PathLike[str], columns: Collection[str] = ()
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each record, after the words that place it in an error message. A table's header names one of `columns`."""
+    if (name := os.fspath(path)).startswith(TFDS):
+        from mmpo_jax.data.prepared import read_tfds  # TFDS is slow to import
+
+        records = _numbered(read_tfds(name.removeprefix(TFDS)), name)
     else:
-        values = _json(content.decode(detect_encoding(lambda: [content], path)), path)
-    number = 0
-    for number, record in enumerate(values, 1):
+        records = (record for file in find_shards(path) for record in _read_file(file, columns))
+    place = ""
+    for place, record in records:
         if not isinstance(record, dict):
-            raise UserError(f"{path}, record {number}: {record!r:.40} has no named fields. Make each record an object.")
-        yield f"{path}, record {number}", record
-    if not number:
+            raise UserError(f"{place}: {record!r:.40} has no named fields. Make each record an object.")
+        yield place, record
+    if not place:
         raise UserError(f"{path} holds no records. Name a file that does.")
 
 
-def plain_key(key: str) -> str:
-    """A key as the readers spell it, whatever its letter case and spacing."""
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
+def _read_file(path: pathlib.Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    raw = read_bytes(path)
+    blocks = itertools.chain([first := next(raw, b"")], raw)
+    if first.startswith(b"PAR1"):
+        yield from _numbered(_parquet(blocks, path), str(path))
+        return
+    text, opening = decode(blocks, path), list[str]()
+    for block in text:
+        opening.append(block)
+        if start := block.lstrip("\ufeff\x1a \t\n"):
+            break
+    else:
+        return
+    if _JSON.match(start):
+        yield from _numbered(read_json(itertools.chain(opening, text), str(path)), str(path))
+        return
+    for number, (line, row) in enumerate(read_table(itertools.chain(opening, text), str(path), columns), 1):
+        yield f"{path}, record {number} (line {line})", row
 
 
-def _json(text: str, path: str | os.PathLike[str]) -> Iterator[Any]:
-    """The values of one array, or of any number of documents in a row, of which JSON Lines is a case."""
-    decoder, position = json.JSONDecoder(strict=False, object_pairs_hook=_object), 0
-    while (gap := _BETWEEN_VALUES.match(text, position)) and gap.end() < len(text):
-        try:
-            value, position = decoder.raw_decode(text, gap.end())
-        except (ValueError, RecursionError) as error:
-            line = getattr(error, "lineno", None) or text.count("\n", 0, gap.end()) + 1
-            cause = getattr(error, "msg", error)
-            raise UserError(f"{path}, line {line}: broken JSON ({cause}). Give JSON, JSON Lines or parquet.") from None
-        yield from value if isinstance(value, list) else [value]
+def _numbered(values: Iterator[Any], path: str) -> Iterator[tuple[str, Any]]:
+    return ((f"{path}, record {number}", value) for number, value in enumerate(values, 1))
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs) and (clashes := [key for key, value in pairs if fields[key] != value]):
-        raise ValueError(f"the key {clashes[0]!r} has two values")
-    return fields
-
-
-def _parquet(content: bytes, path: str | os.PathLike[str]) -> Iterator[Any]:
+def _parquet(blocks: Iterator[bytes], path: pathlib.Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        for batch in pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(batch_size=1024):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+        with contextlib.ExitStack() as held:
+            # Its index stands at its end, so what is gzipped or piped goes through a temporary file.
+            if not (path.is_file() and (file := held.enter_context(path.open("rb"))).read(4) == b"PAR1"):
+                (file := held.enter_context(tempfile.TemporaryFile())).writelines(blocks)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            for number in range(table.num_row_groups):
+                group = table.metadata.row_group(number)
+                if (each := 1 + group.total_byte_size // max(1, group.num_rows)) > limits.CHARACTERS:
+                    raise limits.too_large(f"{path}, row group {number + 1}")
+                for batch in table.iter_batches(min(256, 1 + _BATCH_BYTES // each), [number], use_threads=False):
+                    yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is a damaged parquet file ({error}). Write or download it again.") from error

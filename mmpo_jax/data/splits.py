@@ -1,7 +1,6 @@
 """Decides which data a run trains and is scored on."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from mmpo_jax.config import Config
 from mmpo_jax.data.examples import Example, fingerprint
 from mmpo_jax.data.generated import generate
 from mmpo_jax.data.qa import read_qa
+from mmpo_jax.data.records import TFDS
 from mmpo_jax.errors import UserError
 
 # Prepared data is read from disk record by record, so the checks at the start look at this many.
@@ -21,10 +21,11 @@ class Split:
     source: str
     fingerprint: str
     generated: bool = False
+    most_checked: int | None = None
 
-    @functools.cached_property
+    @property
     def checked(self) -> Sequence[Example]:
-        return self.examples if isinstance(self.examples, list) else self.examples[:_CHECKED]
+        return self.examples[: self.most_checked]
 
     def describe(self) -> dict[str, Any]:
         return {"source": self.source, "examples": len(self.examples), "fingerprint": self.fingerprint}
@@ -33,7 +34,9 @@ class Split:
 def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
     """The `train` and `eval` splits, and what the user should know about them."""
     paths = {"train": task.train_data, "eval": task.eval_data}
-    splits = {name: _split(read_qa(path), path) for name, path in paths.items() if path}
+    if task.eval_data.startswith(TFDS) and "@" not in task.eval_data:
+        paths["eval"] += "@validation"
+    splits = {name: _split(read_qa(path, paragraphs=task.corpus), path) for name, path in paths.items() if path}
     if task.train_data and not task.eval_data:
         examples = splits["train"].examples
         if (kept := len(examples) * 9 // 10) == 0:
@@ -50,7 +53,7 @@ def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
         try:
             for name, split in missing.items():
                 prepared = hotpotqa.load_hotpotqa(split)
-                splits[name] = Split(prepared, f"HotpotQA distractor {split}", prepared.fingerprint)
+                splits[name] = Split(prepared, f"HotpotQA distractor {split}", prepared.fingerprint, False, _CHECKED)
             return splits, notes
         except hotpotqa.Unreachable as error:
             if splits or not task.fallback:
@@ -78,9 +81,13 @@ def check_splits(splits: Mapping[str, Split], task: Config, *, documents: bool =
                     f"documents (its other columns are: {', '.join(split.checked[0].extra) or 'none'})."
                 )
             notes.append(f"{bare} question(s) in {split.source} have no documents of their own.")
-    if both := set.intersection(*({example.question for example in split.checked} for split in splits.values())):
-        notes.append(f"{len(both)} question(s) stand in both the training and the evaluation data.")
+    if both := set.intersection(*({_spelling(one.question) for one in split.checked} for split in splits.values())):
+        notes.append(f"{len(both)} question(s) stand in both the training and the evaluation data: {min(both)!r:.80}")
     return notes
+
+
+def _spelling(question: str) -> str:
+    return " ".join(question.casefold().split())
 
 
 def _split(examples: Sequence[Example], source: str) -> Split:

@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mmpo_jax.data.records import plain_key, read_records
+from mmpo_jax.data.fields import plain_key
+from mmpo_jax.data.records import read_records
 from mmpo_jax.errors import UserError
 
 

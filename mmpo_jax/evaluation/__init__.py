@@ -3,6 +3,7 @@
 from mmpo_jax.evaluation.asking import ask
 from mmpo_jax.evaluation.by_length import evaluate
 from mmpo_jax.evaluation.diagnosis import probe
+from mmpo_jax.evaluation.plots import plot_forest, plot_metrics
 from mmpo_jax.evaluation.reporting import report
 
-__all__ = ["ask", "evaluate", "probe", "report"]
+__all__ = ["ask", "evaluate", "plot_forest", "plot_metrics", "probe", "report"]

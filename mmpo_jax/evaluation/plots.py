@@ -1,12 +1,18 @@
-"""Line charts as SVG images that a page can hold inline."""
+"""Charts: SVG images that a page can hold inline, and figures for a notebook."""
 
 import base64
 import collections
 import io
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+
+from mmpo_jax.kernels import Forest, segment_mask
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Points = Iterable[tuple[float, float | None]]
 
@@ -57,3 +63,45 @@ def _by_x(points: Points) -> dict[float, list[float]]:
         if y is not None:
             values[x].append(y)
     return dict(sorted(values.items()))
+
+
+def plot_metrics(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> "Figure":
+    """A panel for each key of a run's metrics, against the step, with a line for each method of a frozen model."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((4 * len(keys), 3), layout="constrained")
+    for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
+        lines = collections.defaultdict[str, dict[int, float]](dict)
+        for row in rows:
+            if row.get(key) is not None:
+                lines[row.get("method", "")][row["warm_step" if key.startswith("warm_start/") else "step"]] = row[key]
+        for name, points in lines.items():
+            axes.plot(list(points), list(points.values()), marker="o", markersize=3, label=name)
+        axes.set(title=key + " (generated data)" * any(row.get("generated_data", False) for row in rows), xlabel="step")
+        axes.locator_params("x", integer=True)
+        axes.grid(alpha=0.2)
+        if any(lines):
+            axes.legend(frameon=False)
+    return figure
+
+
+def plot_forest(forest: Forest, name: Callable[[int], str] = str) -> "Figure":
+    """The folded calls as a tree, beside their attention mask. `name` spells a token."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((11, 4.5), layout="constrained")
+    tree, mask = figure.subplots(1, 2, width_ratios=(3, 2))
+    names, depths = [name(token) for token in forest.tokens.tolist()], forest.positions
+    branches = np.cumsum(np.diff(depths, prepend=-1) != 1)
+    for slots in forest.slots:
+        tree.plot(depths[slots], branches[slots], color="0.6")
+    for text, depth, branch in zip(names, depths, branches, strict=True):
+        box = {"boxstyle": "round", "facecolor": f"C{branch % 10}", "edgecolor": "none"}
+        tree.text(depth, branch, text, ha="center", va="center", color="white", bbox=box, parse_math=False)
+    tree.set(xlabel="position", yticks=[], ylim=(branches[-1] + 0.5, -0.5), title="Each edit starts a branch")
+    tree.margins(x=0.1)
+    mask.imshow(segment_mask(jnp.asarray(forest.subtree_end)), cmap="Greys")
+    mask.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
+    mask.set_yticks(range(len(names)), names, parse_math=False)
+    mask.set_title("What each token sees")
+    return figure

@@ -22,6 +22,7 @@ from mmpo_jax.runs.runtime import limit_compiled_programs
 from mmpo_jax.tasks import Mission, Task
 from mmpo_jax.tasks.alfworld import AlfWorld
 from mmpo_jax.tasks.database import Database
+from mmpo_jax.tasks.documents import Documents
 from mmpo_jax.tasks.hotpot import Hotpot
 from mmpo_jax.tasks.lab import Lab
 from mmpo_jax.tasks.lookup import Lookup
@@ -34,6 +35,7 @@ Groups = list[list[Episode]]
 
 _TASKS = {
     "hotpot": Hotpot,
+    "documents": Documents,
     "lab": Lab,
     "ruler": Ruler,
     "multi_qa": MultiQa,
@@ -45,7 +47,7 @@ _TASKS = {
 }
 _USED_BY = {
     "objectives": ("multi_qa", "lookup"),
-    "corpus": ("multi_qa", "webshop"),
+    "corpus": ("multi_qa", "webshop", "hotpot", "documents"),
     "retrieval_url": ("multi_qa",),
     "sessions": ("supersede",),
 }
@@ -121,7 +123,9 @@ def prepare_heldout(config: Config, *, probed: bool) -> Setup:
     if probed:
         refuse_endpoint(config, "Belief entropy, which `probe` and best_of_n use,")
     task = config.task  # WebShop's training files may hold its catalogue
-    if task.eval_data and (task.name in ("hotpot", "multi_qa") or (task.name == "webshop" and not task.train_data)):
+    if task.eval_data and (
+        task.name in ("hotpot", "documents", "multi_qa") or (task.name == "webshop" and not task.train_data)
+    ):
         config = overridden(config, {"task.train_data": task.eval_data})
     setup = prepare(config)
     setup.rehearse("eval", probed=probed)

@@ -52,8 +52,8 @@ class Plan:
         lines = [
             "Held: " + ", ".join(f"{name} {_gib(size)}" for name, size in self.arrays.items()) + ".",
             "Idle chips: " + ", ".join(f"{share:.0%} in {name}" for name, share in self.idle.items()) + ".",
-            f"A step of full-length replies takes at least {sum(self.seconds.values()):.3g} s: "
-            + ", ".join(f"{name} {seconds:.3g}" for name, seconds in self.seconds.items())
+            f"A step of full-length replies takes at least {sum(self.seconds.values()):,.1f} s: "
+            + ", ".join(f"{name} {seconds:,.1f}" for name, seconds in self.seconds.items())
             + ".",
             f"{verdict}: {_gib(max(self.peaks.values()))} of {_gib(self.capacity)} GiB.",
             *(f"- {remedy}" for remedy in self.remedies),

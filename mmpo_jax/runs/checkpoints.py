@@ -1,5 +1,6 @@
 """Orbax checkpoints: `checkpoints/warm_N` during the warm start, `checkpoints/step_N` after it."""
 
+import os
 import pathlib
 import re
 from collections.abc import Mapping
@@ -34,8 +35,10 @@ def save(
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         if hosts.count() == 1:  # the others may not have failed
             _remove_unfinished(folder)
+        code = re.search(r"os_error_code='(\d+)'", str(error))  # the cause stands last in TensorStore's long message
+        cause = os.strerror(int(code[1])) if code else f"{getattr(error, 'strerror', None) or error!s:.300}"
         raise UserError(
-            f"Cannot write {path}: {error!s:.300}. Earlier checkpoints are intact. Make room and run again."
+            f"Cannot write {path}: {cause}. Earlier checkpoints are intact. Make room and run again."
         ) from error
     _remove_old(folder, keep)
 

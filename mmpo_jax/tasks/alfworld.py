@@ -96,7 +96,7 @@ class AlfWorld(Task):
 def _read_games(folder: str) -> list[Game]:
     root, games = pathlib.Path(folder).expanduser(), []
     for path in sorted(root.rglob("game.tw-pddl")):
-        text = "".join(TextFile(path).blocks())
+        text = TextFile(path).read()
         try:
             [goal, *_] = _GOAL.findall(json.loads(text)["grammar"])
         except (ValueError, KeyError, TypeError) as error:

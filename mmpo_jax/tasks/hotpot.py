@@ -17,11 +17,13 @@ from mmpo_jax.tasks.interface import Evidence, Reading, Task
 
 
 class Hotpot(Task):
+    needs_documents = True  # in the records themselves
+
     def __init__(self, config: Config, codec: Codec) -> None:
         self._codec, self._documents, self._chunk_tokens = codec, config.task.documents, config.task.chunk_tokens
         self._answers = slice(1 if config.task.first_answer_only else None)
         self._splits, notes = load_splits(config.task)
-        self.notes = notes + check_splits(self._splits, config.task)
+        self.notes = notes + check_splits(self._splits, config.task, documents=self.needs_documents)
         self.generated = any(split.generated for split in self._splits.values())
 
     def size(self, split: str) -> int:
@@ -37,9 +39,18 @@ class Hotpot(Task):
                 f"task.documents is {self._documents}, but {self._splits[split].source} has only {len(documents)} "
                 "different documents. Lower it, or give more data."
             )
-        text, evidence = _lay_out([documents[i] for i in rng.permutation(len(documents))], example)
-        chunks, answers = tuple(self._codec.split(text, self._chunk_tokens)), example.answers[self._answers]
-        return Reading(id=example.id, question=example.question, answers=answers, chunks=chunks, evidence=evidence)
+        return self.reading(example, [documents[i] for i in rng.permutation(len(documents))])
+
+    def reading(self, example: Example, documents: Sequence[Document]) -> Reading:
+        text, evidence = _lay_out(documents, example)
+        return Reading(
+            id=example.id,
+            question=example.question,
+            answers=example.answers[self._answers],
+            chunks=tuple(self._codec.split(text, self._chunk_tokens)),
+            evidence=evidence,
+            extra=example.extra,
+        )
 
     def score(self, episode: Episode) -> Mapping[str, float]:
         return qa_scores(episode.answer, episode.problem.answers)
@@ -78,9 +89,10 @@ def _other_documents(examples: Sequence[Example], seen: set[Document], rng: np.r
 
 def _lay_out(documents: Sequence[Document], example: Example) -> tuple[str, tuple[Evidence, ...]]:
     pieces, evidence, offset = [], dict[str, Evidence](), 0
+    own = set(example.documents)
     for number, document in enumerate(documents, 1):
         heading = f"Document {number}:\n{document.title}\n" if document.title else f"Document {number}:\n"
-        for sentence in example.supporting if document in example.documents else ():
+        for sentence in example.supporting if document in own else ():
             if (found := document.text.find(sentence)) >= 0:
                 start = offset + len(heading) + found
                 evidence.setdefault(sentence, Evidence(document.title, start, start + len(sentence)))

@@ -26,6 +26,7 @@ class Reading(Problem):
     chunks: tuple[str, ...]
     evidence: tuple[Evidence, ...] = ()
     demonstration: Demonstration | None = None  # for the warm start, in place of the one made from `evidence`
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # the record's other columns
 
 
 class Task(abc.ABC):

@@ -94,6 +94,12 @@ class Credit:
         rng = np.random.default_rng([*seed, 1])
         return [_drawn([_segments(episode) for episode in group], self.segments, rng) for group in groups]
 
+    def mean_reward(self, groups: Sequence[Sequence[Episode]]) -> float:
+        """Over the episodes that have one."""
+        judged = hosts.spread(dataclasses.replace(self, turn_bonus=None)._judge, groups)
+        rewards = [reward for group in judged for reward, _ in group if reward is not None]
+        return float(np.mean(rewards)) if rewards else math.nan
+
     def _judge(self, group: Sequence[Episode]) -> list[tuple[float | None, Any]]:
         """Each episode's reward and turn bonuses. One host asks: a user's function may vary from call to call."""
         for episode in group:

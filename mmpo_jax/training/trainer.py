@@ -94,6 +94,8 @@ class Trainer:
         config, started = self.experiment.config, time.perf_counter()
         groups = self.experiment.play_heldout(self.engine(), self.experiment.heldout, before_round=before_round)
         summary = heldout.summarise([episode for (episode,) in groups], config.task.headline)
+        if ":" in config.task.reward:  # with no gold answers, it is the only measure
+            summary.setdefault("eval/reward", self.experiment.credit.mean_reward(groups))
         return {**summary, "eval/seconds": time.perf_counter() - started}, groups
 
     def engine(self) -> Engine:

@@ -94,3 +94,37 @@ def test_only_the_default_preset_with_no_named_file_falls_back(load, tmp_path):
     default, *others = load(("hotpot", {}), ("hotpot:small", {}), ("hotpot", named), serving=False)
     assert default.startswith("1000 1000 True")
     assert all(line.startswith("refused HotpotQA") for line in others)
+
+
+OWN = """
+import tensorflow_datasets as tfds
+from mmpo_jax.data import read_qa
+from mmpo_jax.errors import UserError
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
+class Mine(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+    def _info(self):
+        texts = {name: tfds.features.Sequence(tfds.features.Text()) for name in ("answers", "context")}
+        features = tfds.features.FeaturesDict({"question": tfds.features.Text(), **texts})
+        return tfds.core.DatasetInfo(builder=self, features=features)
+    def _split_generators(self, dl_manager):
+        return {name: self._generate_examples(name) for name in ("train", "test")}
+    def _generate_examples(self, name):
+        yield 0, {"question": name, "answers": ["007"], "context": ["é", "b"]}
+Mine(file_format="array_record").download_and_prepare()
+for spec in ("mine", "mine@test", "mine@absent"):
+    try:
+        [one] = read_qa(f"tfds:{spec}")
+        print(one.question, *one.answers, ascii([document.text for document in one.documents]))
+    except UserError as error:
+        print(error)
+"""
+
+
+def test_a_tfds_data_set_of_ones_own(tmp_path):
+    environment = os.environ | {"TFDS_DATA_DIR": str(tmp_path)}
+    *_, train, test, absent = subprocess.check_output(
+        [sys.executable, "-c", OWN], env=environment, text=True
+    ).splitlines()
+    assert (train, test) == (r"train 007 ['\xe9', 'b']", r"test 007 ['\xe9', 'b']")
+    assert absent.startswith("Cannot read tfds:mine@absent")

@@ -75,7 +75,7 @@ def test_numbers_are_answers_and_a_test_split_has_none(tmp_path):
         (b'{"question": "q", "answer": "a", "answer": "b"}', "two values"),
         (b'{"question": "q", "context": {"title": ["a"], "sentences": []}}', "differ in length"),
         (b"[1]", "record 1"),
-        (b"[" * 100_000, "broken JSON"),
+        (b"[" * 100_000, "nested more than 100"),
         (b"PAR1 cut", "damaged parquet"),
         (gzip.compress(LINE.encode())[:-9], "Cannot read"),
     ],

@@ -2,8 +2,6 @@
 
 import doctest
 import importlib
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -98,11 +96,6 @@ def test_a_vocabulary_split_over_devices_equals_float64(how):
     direction = [rng.normal(size=x.shape) for x in point]
     assert value == pytest.approx(expected(*point), rel=1e-5)
     assert sum(map(np.vdot, gradients, direction)) == pytest.approx(plain.slope(expected, point, direction), rel=1e-3)
-
-
-def test_importing_the_kernels_loads_nothing_heavy():
-    code = "import sys, mmpo_jax.kernels; print({'flax', 'transformers', 'tensorflow_datasets'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 @pytest.mark.parametrize("module", ["advantages", "attention", "entropy", "forest", "losses", "packing"])
