@@ -2,8 +2,8 @@
 
     python -m mmpo_jax.train --config=configs/supersede.py[:preset]
 
-The default trains SmolLM2-135M with LoRA on generated conversations, in about an hour on two cores. The warm start
-shows only the form of notes, and RL has to find out how to update them. docs/results.md has what to expect.
+The default trains SmolLM2-135M with LoRA on generated conversations, in about an hour on two cores. The warm start's
+teacher misses most changes, and RL has to learn not to. docs/results.md has what to expect.
 
     smoke      a few steps of a tiny model, with no download
     paper_3b   Qwen2.5-3B with LoRA and notes of 300 characters, for one GPU. It has never run on one
@@ -26,7 +26,7 @@ def get_config(preset: str = "default") -> Config:
 
 def _task(config: Config) -> None:
     config.task.update(name="supersede", reward="net", headline="correct", sessions=4)
-    config.agent.update(memory_chars=72, memory_tokens=24, answer_tokens=6, empty_memory="none")
+    config.agent.update(memory_chars=72, memory_tokens=24, answer_tokens=8, empty_memory="none")
     config.agent.update(memory_prompt="{chunk}Notes: {memory}", answer_prompt="{question}\nNotes: {memory}")
     config.algorithm.update(name="grpo", kl=0.0, anchor=_ANCHOR, probe_prompt="{anchor}\nNotes: {memory}")
     config.eval.update(methods=("agent", "full_context"))
@@ -38,8 +38,8 @@ def _default(config: Config) -> None:
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
     config.agent.update(system_prompt="Note what is true of the user now.")
     config.algorithm.update(problems=4, group_size=8, probe_tokens=12)
-    config.learner.update(learning_rate=3e-4, warmup_steps=3, row_tokens=512)
-    config.warm_start.update(steps=70, problems=4, learning_rate=2e-3)
+    config.learner.update(learning_rate=2e-4, warmup_steps=3, row_tokens=512)
+    config.warm_start.update(steps=80, problems=4, learning_rate=1.5e-3)
     config.eval.update(every=20, problems=64, lengths=(2, 4, 16, 48), memory_sizes=(72, 288))
 
 

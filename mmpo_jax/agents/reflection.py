@@ -21,6 +21,7 @@ _EXAMPLE = (
     "4. Tom: I have started to learn the oboe.",
     "Ines moved to Porto in March and loves its river. [1, 3]\nTom is learning the oboe. [4]",
 )
+_INVENTED = re.compile(r"\b(?:ines|tom|porto|oboe)\b")
 _PLACE = Template(
     "Stored notes:\n{notes}\n\nNew note: {note}\n\n"
     "If a stored note is about the same topic as the new one, reply with its number. Otherwise reply: new"
@@ -145,6 +146,12 @@ def read_topics(reply: Reply | str, turns: int) -> list[Topic] | None:
     matches = (_TOPIC.fullmatch(line.strip()) for line in reply.text.splitlines() if len(line) < _LONGEST_LINE)
     topics = {found[1]: places for found in matches if found and (places := _places(found[2], turns))}
     return [Topic(*item) for item in topics.items()] if topics or _is_none(reply.text) else None
+
+
+def echoes_example(summary: str, window: Sequence[Entry]) -> bool:
+    """Small models mix the prompt's example into their summaries, which would make a false memory."""
+    said = " ".join(turn.text for turn in window)
+    return not set(_INVENTED.findall(summary.lower())) <= set(_INVENTED.findall(said.lower()))
 
 
 def read_place(reply: Reply | str, offered: int) -> int | None:

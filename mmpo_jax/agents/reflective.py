@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mmpo_jax.agents.reflection import Asker, Reflecting, Said, Topic, read_place, read_topics
+from mmpo_jax.agents.reflection import Asker, Reflecting, Said, Topic, echoes_example, read_place, read_topics
 from mmpo_jax.banks import Bank, Entry, Recall, Reranker, Reranking
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import read_options
@@ -117,7 +117,8 @@ class ReflectiveMemory:
         for window, reply in zip(windows, extracted, strict=True):
             topics = read_topics(reply, len(window))
             self.counts.update(windows=1, unread_windows=topics is None)
-            self._file(window, self._merged(self._placed(window, topics or [])))
+            topics = [topic for topic in topics or () if not echoes_example(topic.summary, window)]
+            self._file(window, self._merged(self._placed(window, topics)))
 
     def ask(self, calls: Sequence[Call], *, needed: bool = False) -> list[Reply | str]:
         """Each call's reply, or why it failed. If they are `needed`, it is an error that all fail."""

@@ -47,7 +47,9 @@ def test_topics_are_added_then_merged_with_their_turns(bank):
     assert bank.search("Porto now", 1)[0].text == merged[1]
 
 
-@pytest.mark.parametrize("reply", ["", "none", "Sure! Here you go", "The user plays oboe [7]", "Zebras graze. [1]"])
+@pytest.mark.parametrize(
+    "reply", ["", "none", "Sure! Here you go", "The user plays oboe [7]", "Zebras graze. [1]", "Tom: I play oboe [1]"]
+)
 def test_a_reply_that_cannot_be_read_or_says_something_else_loses_no_turn(bank, reply):
     assert tell(bank, scripted(extract=reply), "I play oboe") == [("turn", "user: I play oboe", ["I play oboe"])]
 

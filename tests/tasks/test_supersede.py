@@ -9,7 +9,7 @@ from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.evaluation.setup import prepare
-from mmpo_jax.rollout import Episode
+from mmpo_jax.rollout import Episode, Turn
 from mmpo_jax.rollout.sampling import GREEDY
 from mmpo_jax.rollout.scripted import Script
 from mmpo_jax.runs.files import read_lines
@@ -92,6 +92,22 @@ def test_the_verdicts_and_the_penalty(answer, verdict, net):
     assert scores == dict.fromkeys(("correct", "stale", "ambiguous", "dropped"), 0) | {verdict: 1, "net": net}
 
 
+@pytest.mark.parametrize("care", [0, 1])
+def test_the_teacher_notes_a_change_only_with_care(care):
+    task = setup(task__sessions=4, task__options__care=care).task
+    for index in range(30):
+        history = task.problem("train", index, np.random.default_rng(index))
+        *_, notes, answer = history.demonstration.replies
+        assert answer in notes.split("; ")
+        assert task.score(Episode(history, answer=answer))["correct"] == (care or not history.stale)
+
+
+def test_notes_that_overrun_are_charged():
+    history = History(id="", question="", chunks=(), answers=("Oslo",), stale=())
+    episode = Episode(history, turns=[Turn("")] * 4, answer="Oslo", stats={"cuts": 2})
+    assert setup().task.score(episode)["net"] == 0.95
+
+
 @pytest.mark.parametrize("preset", ["default", "paper_3b"])
 def test_the_question_is_hidden_from_notes_and_probe_and_cuts_are_counted(preset):
     config = load_config(f"supersede:{preset}", {"model.name": "tiny", "task.sessions": 2, "agent.memory_chars": 5})
@@ -115,7 +131,7 @@ def test_difficulty_rises_with_success_alone_up_to_48_sessions():
         history = task.problem("train", 0, np.random.default_rng(0))
         lengths.append(len(history.chunks))
         assert history.demonstration is None
-    assert lengths[:4] == [3, 3, 4, 6] and lengths == sorted(lengths) and lengths[-2:] == [48, 48]
+    assert lengths[:4] == [4, 6, 9, 14] and lengths == sorted(lengths) and lengths[-2:] == [48, 48]
     assert len(heldout_problems(task, 1)[0].chunks) == 4
 
 
@@ -150,6 +166,7 @@ def test_it_trains_on_generated_conversations_and_scores_each_checkpoint_on_real
     (path := tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, lines)))
     config = tiny.smoke("supersede", algorithm__name=algorithm, task__eval_data=path, eval__every=1)
     result = train(config, tmp_path / "run")
-    assert [(row["step"], row["eval/n"]) for row in result.metrics if "eval/n" in row] == [(0, 1), (1, 1), (2, 1)]
+    evaluations = [(row["stage"], row["step"], row["eval/n"]) for row in result.metrics if "eval/n" in row]
+    assert evaluations == [("start", 0, 1), ("warm_start", 0, 1), ("rl", 1, 1), ("rl", 2, 1)]
     episodes = read_lines(result.workdir / "trajectories" / "step_000002.jsonl")
     assert episodes and all(episode["reward"] == episode["scores"]["net"] for episode in episodes)

@@ -11,16 +11,11 @@ _LONGEST = 48  # sessions, unless the held-out conversations have more
 
 
 def difficulty(level: int, full: Difficulty) -> Difficulty:
-    """Level 0 has no update. Level 3 is `full`, and each level above it has half as many sessions again."""
-    short = dataclasses.replace(full, sessions=min(full.sessions, 3))
-    first = [
-        dataclasses.replace(short, plots=("kept",)),
-        dataclasses.replace(short, plots=("kept", "update"), facts=min(full.facts, 2)),
-        dataclasses.replace(short, plots=("kept", "update", "implicit", "retraction")),
-    ]
-    if level < len(first):
-        return first[level]
-    sessions = round(full.sessions * 1.5 ** (level - len(first)))
+    """Level 0 is short and has no chains. Level 1 is `full`, and each above it has half as many sessions again."""
+    if not level:
+        plots = ("kept", "update", "implicit", "retraction")
+        return dataclasses.replace(full, sessions=min(full.sessions, 3), plots=plots)
+    sessions = round(full.sessions * 1.5 ** (level - 1))
     return dataclasses.replace(full, sessions=min(sessions, max(_LONGEST, full.sessions)))
 
 

@@ -12,7 +12,7 @@ from mmpo_jax.tasks.supersede.wording import FRAMES, SPLITS, TOPICS, part
 
 _Item = TypeVar("_Item")
 
-NONE = "none"  # the value of a fact that was retracted, or never given
+NONE = "none"  # the value of a fact that was retracted
 VALUES = (NONE, *(value for topic in TOPICS.values() for split in SPLITS for value in part(topic.values, split)))
 
 # What happens to a fact after its first statement, and how often.
@@ -26,7 +26,6 @@ PLOTS = {
     "retraction": (("retraction",), 1),
 }
 _IN_LAST_SESSION = 0.1  # how often the answer may stand there, so that keeping only the last session does badly
-_NEVER_GIVEN = 0.15  # of questions, where no fact changes: they teach what to say of a fact that is not there
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Difficulty:
 class Story(NamedTuple):
     sessions: list[Session]
     truths: list[dict[str, str]]  # the user's facts after each session, in the order of their first mention
+    topic: str  # that is asked about
     question: str
     plot: str
     current: str
@@ -58,8 +58,8 @@ def tell(difficulty: Difficulty, split: str, rng: np.random.Generator) -> Story:
     asked, tracked = topics[0], topics[: difficulty.facts]
     by_session: list[list[_Event]] = [[] for _ in range(count)]
     unused = {topic: rng.permutation(part(TOPICS[topic].values, split)).tolist() for topic in TOPICS}
-    plots = dict.fromkeys(topics, "never_given")
-    for topic in tracked[set(difficulty.plots) == {"kept"} and rng.random() < _NEVER_GIVEN :]:
+    plots = dict[str, str]()
+    for topic in tracked:
         # With two sessions, an update can only be in the last.
         early = topic == asked and count > 1 and rng.random() >= (_IN_LAST_SESSION if count > 2 else 0.5)
         plots[topic] = _plot(difficulty.plots, count - early, rng)
@@ -80,9 +80,10 @@ def tell(difficulty: Difficulty, split: str, rng: np.random.Generator) -> Story:
         sessions.append(Session(date, (Utterance(f"D{number}:1", "user", " ".join(sentences)),)))
         truths.append(truths[-1] | {event.topic: event.value for event in events})
 
-    current = truths[-1].get(asked, NONE)
+    current = truths[-1][asked]
     stale = tuple(dict.fromkeys(truth[asked] for truth in truths if truth.get(asked, current) != current))
-    return Story(sessions, truths[1:], _pick(part(TOPICS[asked].questions, split), rng), plots[asked], current, stale)
+    question = _pick(part(TOPICS[asked].questions, split), rng)
+    return Story(sessions, truths[1:], asked, question, plots[asked], current, stale)
 
 
 def _plot(allowed: Sequence[str], sessions: int, rng: np.random.Generator) -> str:

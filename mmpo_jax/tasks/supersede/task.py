@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "asides": (1,),
     "stale_penalty": (0.5,),
     "cut_penalty": (0.1,),
-    "promote_at": (0.6,),
+    "care": (0.3,),
+    "promote_at": (0.8,),
     "kind": ("",),
 }
 _ABSTENTIONS = (NONE, "unknown", "not known", "not mentioned", "do not know", "don't know")
@@ -47,7 +49,7 @@ class Supersede(Task):
         self._full = Difficulty(task.sessions, options["facts"], asides_each=options["asides"])
         if task.sessions < 2:
             raise UserError(f"task.sessions is {task.sessions}, and a fact needs 2 to change. Raise it.")
-        for key, low, high in (("facts", 1, len(TOPICS)), ("asides", 1, 1000), ("promote_at", 0, 1)):
+        for key, low, high in (("facts", 1, len(TOPICS)), ("asides", 1, 1000), ("promote_at", 0, 1), ("care", 0, 1)):
             if not low <= options[key] <= high:
                 raise UserError(f"task.options.{key} is {options[key]}. Make it from {low} to {high}.")
         for key in ("stale_penalty", "cut_penalty"):
@@ -77,8 +79,7 @@ class Supersede(Task):
             chunks=chunks,
             stale=story.stale,
             level=level,
-            # Only the form of notes is shown: no demonstration has a fact that changes.
-            demonstration=self._teach(story) if level == 0 and len(chunks) == len(story.sessions) else None,
+            demonstration=self._teach(story, rng) if level == 0 and len(chunks) == len(story.sessions) else None,
         )
 
     def score(self, episode: Episode) -> Mapping[str, float]:
@@ -120,6 +121,15 @@ class Supersede(Task):
             for piece in self._codec.split("\n".join(map(str, session.turns)), self._chunk_tokens)
         )
 
-    def _teach(self, story: Story) -> Demonstration:
-        notes = ["; ".join(f"{topic}: {value}" for topic, value in truth.items()) for truth in story.truths]
-        return Demonstration([*(note or self._empty for note in notes), story.current])
+    def _teach(self, story: Story, rng: np.random.Generator) -> Demonstration:
+        """A teacher who notes every new fact, but a change only with the probability `care`.
+
+        A model that has never seen a value replaced does not try it, and then RL has nothing to reward.
+        """
+        noted, notes = dict[str, str](), []
+        for before, truth in itertools.pairwise([{}, *story.truths]):
+            for topic, value in truth.items():
+                if topic not in before or (value != before[topic] and rng.random() < self._options["care"]):
+                    noted[topic] = value
+            notes.append("; ".join(f"{topic}: {value}" for topic, value in noted.items()) or self._empty)
+        return Demonstration([*notes, f"{story.topic}: {noted[story.topic]}"])
