@@ -39,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(json.dumps(bank.export(), indent=2))
             for entry in bank.list() if flags.list else ():
                 say(f"{entry.id:5} {entry.kind:5} {' '.join(entry.text.split())}")
+                for turn in entry.data["turns"] if entry.kind == "topic" else ():
+                    say(f"{'':12}{turn['speaker']}: {' '.join(turn['text'].split())}")
             if flags.delete:
                 bank.delete(flags.delete)
             if flags.delete_user:

@@ -17,6 +17,8 @@ from mmpo_jax.errors import UserError
 _BLOCK = 1 << 16
 _HELD = 8  # characters at a block's end that an accent in the next block may yet join
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of such a byte
+# In Windows-1252, É or ß before a closing quote happens to be valid UTF-8, of a rare letter.
+_SURELY_UTF8 = re.compile("[^\0-\x7f\u0240-\u027f\u07c0-\u07ff\udc80-\udcff]")
 _NOT_TEXT = (b"%PDF-", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -35,16 +37,16 @@ def decode(blocks: Iterator[bytes], path: str | os.PathLike[str]) -> Iterator[st
     """UTF-8, -16, -32 or Windows-1252, with `\\n` for every line ending."""
     if (first := next(blocks, b"")).startswith(_NOT_TEXT):
         raise UserError(f"{path} is a PDF or an archive, such as a Word or Excel file. Save it as plain text or CSV.")
-    encoding, line, kinds = json.detect_encoding(first[:4]), 1, set[bool]()
+    encoding, line, kinds = json.detect_encoding(first[:4]), 1, set[str]()
     newlines, errors = io.IncrementalNewlineDecoder(None, True), "surrogateescape" if encoding == "utf-8" else "strict"
     try:
         for text in codecs.iterdecode(itertools.chain([first], blocks), encoding, errors):
             if encoding == "utf-8" and not text.isascii():
-                kinds.add(bad := bool(found := _NOT_UTF8.search(text)))
-                # A file with any valid multi-byte UTF-8 in it is damaged UTF-8, and not Windows-1252.
-                if len(kinds) > 1:
-                    raise UnicodeEncodeError(encoding, text, found.start() if found else 0, 0, "")
-                text = text.encode("ascii", errors).decode("cp1252") if bad else text
+                bad, good = _NOT_UTF8.search(text), _SURELY_UTF8.search(text)
+                kinds |= {kind for kind, found in (("cp1252", bad), ("utf-8", good)) if found}
+                if len(kinds) > 1:  # damaged UTF-8, and not Windows-1252
+                    raise UnicodeEncodeError(encoding, text, 0, 0, "")
+                text = text.encode("utf-8", errors).decode("cp1252") if "cp1252" in kinds else text
             if "\0" in text:
                 raise UserError(f"{path} holds binary data. Name a text file.")
             line += text.count("\n")
@@ -61,8 +63,8 @@ class TextFile:
     """A plain or gzipped text file, checked from end to end before any of it is used."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = pathlib.Path(path).expanduser()
-        if self._path.exists() and not self._path.is_file():
+        self._path = pathlib.Path(os.path.expanduser(path))
+        if os.path.exists(self._path) and not self._path.is_file():
             raise UserError(f"{path} is not a regular file. Save the text as one.")
         self.characters = sum(map(len, self.blocks()))
 

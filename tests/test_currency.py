@@ -1,9 +1,14 @@
 import doctest
 import random
 
+import numpy as np
 import pytest
 
+from mmpo_jax.evaluation.setup import prepare
+from mmpo_jax.rollout import Episode
 from mmpo_jax.scoring import currency, facts
+from mmpo_jax.tasks.supersede.task import History
+from tests import tiny
 
 CITIES = ["Denver", "Boston", "Austin", "York", "New York", "St. Louis", "Winston-Salem"]
 
@@ -96,3 +101,20 @@ def test_no_list_negation_or_part_of_a_word_is_correct(seed):
         assert currency(frame.format(current), current, [stale], pool) == "correct"
         for cheat in cheats:
             assert currency(frame.format(cheat), current, [stale], pool) != "correct", (cheat, current)
+
+
+@pytest.mark.parametrize("stale", [None, ("Boston",)], ids=["real", "generated"])
+def test_in_training_no_word_that_could_deny_or_list_may_stand_beside_the_value(stale):
+    task, rng = prepare(tiny.smoke("supersede")).task, random.Random(0)
+    history = History(id="", question="", chunks=(), answers=("Denver",), stale=stale, trained_on=True)
+    assert task.problem("train", 0, np.random.default_rng(0)).trained_on
+
+    def correct(answer):
+        return task.score(Episode(history, answer=answer))["correct"]
+
+    assert all(map(correct, ["Denver", "city: Denver", "It is Denver now."]))
+    spoilers = ["not", "No.", "nope", "anywhere but", "hardly", "false", "Paris", "or Rome", "7", "Denver", "kein"]
+    for _ in range(500):
+        parts = ["Denver", rng.choice(spoilers), *rng.sample(["it", "is", "city", "the"], rng.randint(0, 2))]
+        rng.shuffle(parts)
+        assert not correct(answer := rng.choice([" ", ", ", ": ", "? ", " (", "\n"]).join(parts)), answer

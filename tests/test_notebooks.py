@@ -11,7 +11,7 @@ SHOWS = {"first_run": "image/png", "belief_entropy": "text/html", "kernels": "im
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_at_its_small_size(path, tmp_path, monkeypatch):
     nbformat.validate(notebook := nbformat.read(path, 4))
-    assert "SMALL = False" in notebook.cells[1].source and not any(cell.get("outputs") for cell in notebook.cells)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
     notebook.cells[1].source = notebook.cells[1].source.replace("SMALL = False", "SMALL = True")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

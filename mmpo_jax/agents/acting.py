@@ -10,7 +10,7 @@ from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Act, Call, Demonstration, Message, Outcome, Steps, Template, system, user
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.prompts import Content, as_text
+from mmpo_jax.rollout.prompts import Content, plain_text
 from mmpo_jax.tasks import Action, Environment, Mission, Observation, Tool
 
 # The stat of each limit, and the key that sets it. A call that the budget cuts off is no action.
@@ -36,10 +36,16 @@ class Visit:
         observation = self._environment.step(action)
         if not (isinstance(observation, Observation) and isinstance(observation.text, str)):
             raise TypeError(f"the environment's step gave {observation!r:.60}, not an Observation with text")
-        if observation.done and (reward := self._environment.reward()) is not None:
-            self._reward = {"reward": float(reward)}
+        self.grade(done=observation.done)
         self.counts.update(tool_calls=1, bad_calls=int(observation.invalid))
         return observation
+
+    def grade(self, done: bool = True) -> None:
+        if done and (reward := self._environment.reward()) is not None:
+            self._reward = {"reward": float(reward)}
+
+    def give_up(self) -> None:
+        self.grade(self._environment.grades_unfinished)
 
     def outcome(self, answer: str = "", *, limit: str = "", penalty: float = 0.0) -> Outcome:
         limits = {"broke_limit": bool(limit), **{name: name == limit for name in LIMITS}}
@@ -92,7 +98,7 @@ class Actor(abc.ABC):
 
     def fitted(self, notes: str, without: Content) -> str:
         """As much of the end of a teacher's notes as fits a reply, which is `without` them otherwise."""
-        room = self.options.memory_tokens - self.codec.count(as_text(without)) - 2
+        room = self.options.memory_tokens - self.codec.count(plain_text(without)) - 2
         while notes and self.codec.count(notes) > room:
             notes = notes[len(self.codec.split(notes, 4)[0]) :]
         return notes.strip()

@@ -8,7 +8,7 @@ from mmpo_jax.banks import Lesson
 from mmpo_jax.config import Config
 from mmpo_jax.rollout import Act, Call, Episode, Memory, Steps, Template, assistant, user
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.prompts import as_text
+from mmpo_jax.rollout.prompts import plain_text
 from mmpo_jax.tasks import Mission
 
 _TASK = "{tools}{question}"
@@ -44,11 +44,12 @@ class Experience(Actor):
                 done, tried, result = False, reply.text, f"Error: {error}."
             else:
                 result, done, _ = yield Act(visit.step, (parsed.action,))
-                tried = as_text(self.syntax.spell(parsed.action))
+                tried = plain_text(self.syntax.spell(parsed.action))
             yield Memory(f"{tried}\n{self._short(result, 8)}".strip())
             if done:
                 return visit.outcome(result)
             messages = [*messages, assistant(reply), self.observed(result, visit, id=turn, turns=turns - turn)]
+        yield Act(visit.give_up)
         return visit.outcome(limit="over_turns")
 
     def demonstrate(self, mission: Mission) -> None:

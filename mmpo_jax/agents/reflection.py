@@ -33,7 +33,10 @@ _USED = Template(_EXCHANGE + "Memory: {memory}\n\nDoes the reply use information
 _WHICH = Template(
     _EXCHANGE + "Memories:\n{memory}\n\nWhich memories does the reply use? Give only their numbers, or: none"
 )
-_TOPIC = re.compile(r"(?:[-*•]|\d+[.)])?\s*(.*\w.*?)\s*[\[(](?:turns?:?\s*)?(\d[\d,\s–-]*)[\])][.\s]*", re.IGNORECASE)  # noqa: RUF001
+_TOPIC = re.compile(
+    r"(?:(?:[-*•]|\d+[.)])\s+)?(.*\w.*?)\s*[\[(](?:turns?:?\s*)?(\d[\d,\s\u2013-]*)[\])][.\s]*", re.IGNORECASE
+)
+_WORD = re.compile(r"\w+")
 _LONGEST_LINE = 2000
 
 
@@ -119,12 +122,18 @@ class Asker:
         places = [] if _is_none(texts[0]) else _places(texts[0], len(shown))
         return None if places is None else {shown[place].id for place in places}
 
+    def fitted(self, entry: Entry, query: str) -> Entry:
+        """With as many of its turns as fit: those that share most words with `query`, and of equals the latest."""
+        turns, asked = [] if entry.kind == "note" else entry.data["turns"], set(_WORD.findall(query.lower()))
+        shared = [len(asked.intersection(_WORD.findall(turn["text"].lower()))) for turn in turns]
+        order = sorted(range(len(turns)), key=shared.__getitem__)
+        room = self.settings.shown_tokens - self.backend.codec.count(entry.text) * (entry.kind == "topic")
+        count = max(1, len(self.latest([spoken(turns[place]) for place in order], room)))
+        return dataclasses.replace(entry, data={"turns": [turns[place] for place in sorted(order[-count:])]})
+
     def show(self, entry: Entry) -> str:
-        """A topic's summary, and as many of the latest turns as fit."""
-        lines = list(map(spoken, entry.data["turns"]))
-        head = [entry.text] * (entry.kind == "topic")
-        room = self.settings.shown_tokens - sum(map(self.backend.codec.count, head))
-        return self.cut("\n".join([*head, *(self.latest(lines, room) or lines[-1:])]))
+        head = [entry.text] * (entry.kind in ("topic", "note"))
+        return self.cut("\n".join([*head, *map(spoken, entry.data["turns"])]))
 
     def latest(self, lines: Sequence[str], tokens: int) -> Sequence[str]:
         for count, line in enumerate(reversed(lines)):
@@ -164,7 +173,7 @@ def _places(text: str, count: int) -> list[int] | None:
     """From a text of nothing but numbers from 1 to `count`, and ranges of them."""
     listed = re.sub(r"(?i)\b(?:and|memory|memories|note)\b|[\[\](){}*#:.;,]", " ", text)
     places = set[int]()
-    for item in re.sub(r"\s*[–-]\s*", "-", listed).split():  # noqa: RUF001
+    for item in re.sub(r"\s*[\u2013-]\s*", "-", listed).split():
         if not (found := re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", item)):
             return None
         if not 1 <= (first := int(found[1])) <= (last := int(found[2] or first)) <= count:

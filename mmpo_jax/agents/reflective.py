@@ -1,6 +1,8 @@
 """RMM's agent: it turns finished sessions into topics, and learns from its own citations which to show."""
 
 import collections
+import contextlib
+import dataclasses
 import datetime
 import itertools
 from collections.abc import Collection, Sequence
@@ -16,6 +18,7 @@ from mmpo_jax.data.dialogues import Session, Utterance
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Call, Message, Reply
 from mmpo_jax.rollout.direct import Chat, FunctionBackend, replies
+from mmpo_jax.rollout.endpoint import raise_outages
 from mmpo_jax.rollout.runner import Backend
 from mmpo_jax.rollout.sampling import Sampling
 
@@ -77,19 +80,22 @@ class ReflectiveMemory:
         recall, recent = self.recall(message, explore=True), list(self._recent.values())
         self.note("user", message)
         shown = self.texts(recall)
-        [reply] = self.ask([self.asker.answer(message, shown, recent)], needed=True)
-        assert isinstance(reply, Reply)
+        [reply] = self.ask([self.asker.answer(message, shown, recent)])
+        if not isinstance(reply, Reply):
+            raise UserError(f"The message is stored, but the model gave no reply: {reply}")
         self.note("assistant", answer := reply.text.strip())
-        self.learn(recall, self.asker.read_citations(self.ask(self.asker.cite(message, answer, shown)), recall.shown))
+        with contextlib.suppress(UserError):  # the answer is worth more than its citations
+            verdicts = self.ask(self.asker.cite(message, answer, shown))
+            self.learn(recall, self.asker.read_citations(verdicts, recall.shown))
         return answer
 
     def recall(self, query: str, *, explore: bool = False) -> Recall:
         """Leaves out the last few turns of the conversation under way, which an agent still sees."""
         [vector] = self.bank.embed([query])
-        found = self.bank.search(vector, self.reranker.settings.candidates + len(self._recent), *_KINDS)
-        return self.reranker.rank(
-            vector, [e for e in found if e.id not in self._recent], self._rng if explore else None
-        )
+        found = self.bank.search(vector, self.reranker.settings.candidates + len(self._recent), *_KINDS, "note")
+        candidates = [entry for entry in found if entry.id not in self._recent]
+        recall = self.reranker.rank(vector, candidates, self._rng if explore else None)
+        return dataclasses.replace(recall, shown=[self.asker.fitted(entry, query) for entry in recall.shown])
 
     def texts(self, recall: Recall) -> list[str]:
         return [self.asker.show(entry) for entry in recall.shown]
@@ -113,18 +119,17 @@ class ReflectiveMemory:
         turns = sorted(self.bank.list(_OPEN), key=lambda turn: turn.data["session"])
         sessions = itertools.groupby(turns, lambda turn: turn.data["session"])
         windows = [window for _, own in sessions for window in self.asker.windows(list(own))]
-        extracted = self.ask(list(map(self.asker.extract, windows)), needed=True)
+        extracted = self.ask(list(map(self.asker.extract, windows)))
         for window, reply in zip(windows, extracted, strict=True):
             topics = read_topics(reply, len(window))
             self.counts.update(windows=1, unread_windows=topics is None)
             topics = [topic for topic in topics or () if not echoes_example(topic.summary, window)]
             self._file(window, self._merged(self._placed(window, topics)))
 
-    def ask(self, calls: Sequence[Call], *, needed: bool = False) -> list[Reply | str]:
-        """Each call's reply, or why it failed. If they are `needed`, it is an error that all fail."""
+    def ask(self, calls: Sequence[Call]) -> list[Reply | str]:
+        """Each call's reply, or why it was refused. A server's outage is an error, and leaves open turns open."""
         got = replies(calls, self.asker.backend, self._sampling, (int(self._rng.integers(2**32)),))
-        if needed and got and not any(isinstance(reply, Reply) for reply in got):
-            raise UserError(f"The model gave no reply. What is stored is kept. The cause: {got[0]}")
+        raise_outages(got)
         self.counts.update(llm_calls=len(got), failed_calls=sum(not isinstance(reply, Reply) for reply in got))
         return got
 

@@ -12,7 +12,7 @@ from mmpo_jax.agents.syntax import BadCall, Brackets, Json, Parsed, checked
 from mmpo_jax.data.transcripts import Said, Transcript
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Demonstration
-from mmpo_jax.rollout.prompts import Content, as_text
+from mmpo_jax.rollout.prompts import Content, plain_text
 from mmpo_jax.tasks import ANSWER, Action, Environment, Mission, Observation, Tool
 
 
@@ -47,7 +47,7 @@ def replay(agent: Actor, transcript: Transcript, example: Mission) -> tuple[Miss
         ids.update((call.id, str(turn)) for call in said[place].calls)
         replies.append(agent.syntax.write(before, action))
         if len(agent.codec.encode_reply(replies[-1])) > agent.options.memory_tokens:
-            raise UserError(f"assistant message {turn} ({as_text(replies[-1])!r:.40}) exceeds agent.memory_tokens")
+            raise UserError(f"assistant message {turn} ({plain_text(replies[-1])!r:.40}) exceeds agent.memory_tokens")
         if not _reads_as(action, replies[-1], agent, tools):
             raise UserError(f"the text of assistant message {turn} would be read as another call")
     if action.tool == PRUNE.name or (ANSWER in tools and action.tool != ANSWER.name):
@@ -62,7 +62,7 @@ def replay(agent: Actor, transcript: Transcript, example: Mission) -> tuple[Miss
 def _reads_as(action: Action, reply: Content, agent: Actor, tools: Sequence[Tool]) -> bool:
     """Spelling may strip or change characters, so the call is compared with itself as read alone."""
     try:
-        whole, alone = (agent.syntax.read(as_text(text), tools) for text in (reply, agent.syntax.spell(action)))
+        whole, alone = (agent.syntax.read(plain_text(text), tools) for text in (reply, agent.syntax.spell(action)))
     except BadCall:
         return False
     return bool(whole and alone and whole.action == alone.action)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Template
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.prompts import Content, as_text
+from mmpo_jax.rollout.prompts import Content, plain_text
 from mmpo_jax.tasks import Action, Tool
 
 _EXAMPLE = re.compile(r'\{\s*"name":\s*"T",\s*"(\w+)":\s*\{\s*"A":\s*"V"\s*\}\s*\}')
@@ -43,7 +43,7 @@ class Syntax(abc.ABC):
         lines = []
         for tool in tools:
             example = {name: [name, "..."] if kind is list else name for name, kind in tool.parameters.items()}
-            lines.append(f"{as_text(self.spell(Action(tool.name, example)))}: {tool.description}")
+            lines.append(f"{plain_text(self.spell(Action(tool.name, example)))}: {tool.description}")
         return "\n".join(lines)
 
 

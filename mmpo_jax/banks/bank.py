@@ -58,6 +58,8 @@ class Bank:
 
     def embed(self, texts: Sequence[str]) -> Annotated[HostArray, "N D"]:
         """Unit vectors."""
+        if isinstance(texts, str):
+            raise UserError("`embed` takes a list of texts. Put the text in one.")
         if self._store.embedding is None:
             raise UserError(f"{self._store.path} was opened with no encoder. Give it {self._store.encoder_name}.")
         return self._store.embedding(texts) if texts else np.zeros((0, self._store.width), np.float32)
@@ -72,15 +74,17 @@ class Bank:
         vector: Annotated[HostArray, "D"] | None = None,
     ) -> int:
         """Gives the new id. `data` is JSON data, a `name` is unique, and `vector` saves embedding `text` again."""
-        row = self.user, _storable(kind), name and _storable(name), _storable(text), json.dumps(data)
+        row = self.user, _storable(kind), name and _storable(name), _storable(text), _json(data)
         stored = self._checked(self.embed([text])[0] if vector is None else vector).astype("<f4").tobytes()
         with self._store.transaction() as db:
+            if name and self.get(name):
+                raise UserError(f"The user {self.user!r} already has a memory named {name!r}. Choose another name.")
             return db.execute("INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, ?)", (*row, stored)).lastrowid or 0
 
     def update(self, id: int, data: Any) -> None:
         with self._store.transaction() as db:
             statement = "UPDATE memories SET data = ? WHERE user = ? AND id = ?"
-            if not db.execute(statement, (json.dumps(data), self.user, self._id(id))).rowcount:
+            if not db.execute(statement, (_json(data), self.user, self._id(id))).rowcount:
                 raise self._missing(id)
 
     def delete(self, ids: Iterable[int]) -> None:
@@ -102,7 +106,7 @@ class Bank:
             raise UserError(f"Cannot search for {k} memories. Ask for at least 1.")
         vector = self._checked(self.embed([query])[0] if isinstance(query, str) else query)
         with self._store.transaction(write=False) as db:
-            found = self._index(db).search(vector, k, kinds)
+            found = self._index(db).search(vector, k, list(map(_storable, kinds)))
             return [dataclasses.replace(self._where("id = ?", id)[0], similarity=score) for id, score in found]
 
     def get(self, key: int | str) -> Entry | None:
@@ -135,7 +139,7 @@ class Bank:
     def set_state(self, key: str, value: Any) -> None:
         """`value` is bytes or JSON data."""
         with self._store.transaction() as db:
-            stored = value if isinstance(value, bytes) else json.dumps(value)
+            stored = value if isinstance(value, bytes) else _json(value)
             db.execute("REPLACE INTO state VALUES (?, ?, ?)", (self.user, key, stored))
 
     def close(self) -> None:
@@ -171,7 +175,7 @@ class Bank:
     def _checked(self, vector: Annotated[HostArray, "D"]) -> Annotated[HostArray, "D"]:
         if (vector := np.asarray(vector, np.float32)).shape != (self._store.width,) or not np.isfinite(vector).all():
             raise UserError(f"This bank takes vectors of {self._store.width} finite numbers. Make them with `embed`.")
-        return vector
+        return vector / np.maximum(np.linalg.norm(vector), np.float32(1e-12))
 
     @staticmethod
     def _id(id: int) -> int:
@@ -183,6 +187,15 @@ class Bank:
         )
 
 
+def _json(data: Any) -> str:
+    try:
+        return json.dumps(data, default=lambda item: item.tolist())
+    except (AttributeError, TypeError, ValueError):
+        raise UserError(f"A bank cannot store {data!r:.60}. Give numbers, strings, lists and dicts.") from None
+
+
 def _storable(text: str) -> str:
     """Half of a surrogate pair, which JSON and terminals can give, becomes a question mark."""
+    if not isinstance(text, str):
+        raise UserError(f"A bank takes text here, and {text!r:.60} is none. Give a string.")
     return text.encode(errors="replace").decode()

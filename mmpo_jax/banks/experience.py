@@ -86,6 +86,10 @@ class ExperienceMemory:
         reward: float | None = None,
     ) -> None:
         """Moves the Q of what was `shown` towards `reward` (1 or 0 by default), then offers `lesson` to the store."""
+        if success not in (True, False) or not all(isinstance(own, Lesson) for own in shown):
+            raise UserError(
+                "Give `shown` as `recall` gave it, and `success` as True or False. A score goes in `reward`."
+            )
         if not math.isfinite(reward := float(success if reward is None else reward)):
             raise UserError(f"The reward is {reward}. Give a finite number.")
         if self.method == "no_memory":

@@ -45,13 +45,14 @@ class Store:
         with self._explained(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self.path.exists():
-                self.path.touch(mode=0o600)  # it holds what people said
+                self.path.touch(mode=0o600)
             self._db = sqlite3.connect(
                 self.path.absolute(), _WAIT_SECONDS, isolation_level=None, check_same_thread=False
             )
             self._db.execute("PRAGMA secure_delete = ON")
         with self.transaction(write=not self.path.stat().st_size) as db:
             if embedding and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                self.path.chmod(0o600)  # it holds what people said
                 for statement in _SCHEMA:
                     db.execute(statement)
                 db.execute("INSERT INTO encoder VALUES (?, ?)", (embedding.name, witness))

@@ -9,12 +9,16 @@ from typing import Any
 
 from mmpo_jax.data.dates import EPOCH, read_date
 from mmpo_jax.data.dialogues import Conversation, Question, Session, Utterance
-from mmpo_jax.data.fields import Malformed, as_list, as_structure, as_text, named_fields, placed
+from mmpo_jax.data.fields import Malformed, as_list, as_structure, as_text, named_fields, placed, read_answers
 from mmpo_jax.data.records import read_records
 
 Fields = Mapping[str, Any]
 
-_SPEAKER, _TEXT, _DATE = ("speaker", "role"), ("text", "content"), ("date", "timestamp", "time", "created_at")
+_SPEAKER, _TEXT, _DATE = (
+    ("speaker", "role"),
+    ("text", "content"),
+    ("date", "datetime", "timestamp", "time", "created_at", "create_time"),
+)
 _HAYSTACK = ("haystack_sessions", "haystack_dates", "haystack_session_ids")
 _HOURS = {"hour": 1, "day": 24, "week": 168}
 
@@ -29,7 +33,10 @@ def read_conversations(path: str | os.PathLike[str]) -> Sequence[Conversation]:
             if form := next((read for key, read in forms.items() if isinstance(fields.get(key), list | dict)), None):
                 conversations.append(form(fields, str(number)))
             else:
-                name = as_text(_first(fields, ("conversation_id", "conversation"), "0"), "the conversation's id")
+                name = as_text(
+                    _first(fields, ("conversation_id", "conversation", "chat_id", "user_id"), "0"),
+                    "the conversation's id",
+                )
                 chats.setdefault(name, []).append((fields, place))
     return conversations + [_chat(name, records) for name, records in chats.items()]
 
@@ -79,21 +86,28 @@ def _msc(fields: Fields, default_id: str) -> Conversation:
 
 def _chat(name: str, records: Sequence[tuple[Fields, str]]) -> Conversation:
     """A record is a session, a question or a message. Messages that name no session form one for each day."""
-    date, questions, by_session = EPOCH, list[Question](), dict[Any, tuple[datetime.datetime, list[Utterance]]]()
+    date, questions = EPOCH, list[Question]()
+    by_session: dict[str, tuple[int, datetime.datetime, list[tuple[datetime.datetime, Utterance]]]] = {}
     for fields, place in records:
         with placed(place):
             if "question" in fields:
                 cited = (as_text(item, "the evidence") for item in as_list(as_structure(fields.get("evidence", []))))
                 questions.append(_question(fields, f"{name}-{len(questions)}", cited))
-                if "messages" not in fields:
+                if not ("messages" in fields or (fields.keys() & _SPEAKER and fields.keys() & _TEXT)):
                     continue
-            date = read_date(_first(fields, _DATE, date))
+            messages = list(map(_fields, as_list(as_structure(fields.get("messages", dict(fields))))))
+            date = said_at = read_date(_first(fields, _DATE, _first(messages[0], _DATE, date) if messages else date))
             named = _first(fields, ("session_id", "session"), place if "messages" in fields else date.date())
-            _, turns = by_session.setdefault(key := str(named), (date, []))
-            for message in as_list(as_structure(fields.get("messages", dict(fields)))):
-                turns.append(_utterance(message, f"D{list(by_session).index(key) + 1}:{len(turns) + 1}"))
+            number, _, turns = by_session.setdefault(str(named), (len(by_session) + 1, date, []))
+            for message in messages:
+                said_at = read_date(_first(message, _DATE, said_at))
+                turns.append((said_at, _utterance(message, f"D{number}:{len(turns) + 1}")))
+    sessions = [
+        Session(min([date, *(at for at, _ in turns)]), tuple(turn for _, turn in sorted(turns, key=lambda t: t[0])))
+        for _, date, turns in by_session.values()
+    ]
     with placed(records[0][1]):
-        return _sorted(name, [Session(date, tuple(turns)) for date, turns in by_session.values()], questions)
+        return _sorted(name, sessions, questions)
 
 
 def _sorted(name: str, sessions: Sequence[Session], questions: Sequence[Question]) -> Conversation:
@@ -112,17 +126,28 @@ def _utterance(turn: Any, default_id: str) -> Utterance:
     speaker, text = _first(fields, _SPEAKER, None), _first(fields, _TEXT, "" if "tool_calls" in fields else None)
     if speaker is None or text is None:
         raise Malformed(f"the message {turn!r:.60} lacks a role (or speaker) or a content (or text)")
-    parts = [_fields(part).get("text", "") if isinstance(part, dict) else part for part in as_list(text)]
+    parts = _text_parts(text)
     parts += [f"[photo: {fields['blip_caption']}]"] if fields.get("blip_caption") else []
     text = " ".join(filter(None, (as_text(part, "a message").strip() for part in parts)))
     return Utterance(str(fields.get("dia_id", default_id)).strip(), as_text(speaker, "a speaker").strip(), text)
 
 
+def _text_parts(content: Any) -> list[Any]:
+    """A part with no text, such as an image, gives none."""
+    inner = (
+        _first(_fields(part), (*_TEXT, "parts"), []) if isinstance(part, dict) else None for part in as_list(content)
+    )
+    return [
+        text
+        for part, own in zip(as_list(content), inner, strict=True)
+        for text in ([part] if own is None else _text_parts(own))
+    ]
+
+
 def _question(fields: Fields, name: str, evidence: Iterable[str], *, answerable: bool = True) -> Question:
     if not (question := as_text(fields.get("question", ""), "the question").strip()):
         raise Malformed(f"the question {name} has no text")
-    listed = fields.get("answer", as_structure(fields.get("answers", [])))
-    golds = [as_text(gold, "an answer").strip() for gold in as_list(listed)]
+    golds, date = read_answers(fields), _first(fields, ("question_date", *_DATE), None)
     aliases = (alias.strip() for gold in golds for alias in re.split(r"\(or (.*)\)\.?$", gold))
     kept = ("adversarial_answer",) if answerable else ("answer",)
     return Question(
@@ -131,7 +156,7 @@ def _question(fields: Fields, name: str, evidence: Iterable[str], *, answerable:
         answers=tuple(dict.fromkeys(filter(None, aliases))) if answerable else (),
         evidence=tuple(dict.fromkeys(evidence)),
         kind=as_text(_first(fields, ("question_type", "category"), ""), "the question's type"),
-        date=read_date(fields["question_date"]) if "question_date" in fields else None,
+        date=None if date is None else read_date(date),
         extra={key: fields[key] for key in kept if key in fields},
     )
 

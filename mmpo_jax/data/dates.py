@@ -12,7 +12,7 @@ from mmpo_jax.data.fields import Malformed
 EPOCH = datetime.datetime(1970, 1, 1)
 _LAST_SECOND = 10**11  # a larger time stamp counts milliseconds
 _LONGEST = 100
-_DOTTED = re.compile(r"\d{1,2}\.\d{1,2}\.\d{4}")
+_DOTTED = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2}")
 
 
 def read_date(value: Any) -> datetime.datetime:
@@ -29,14 +29,18 @@ def read_date(value: Any) -> datetime.datetime:
 
 def _parse(text: str) -> datetime.datetime:
     """It must read the same in every order that its spelling allows, and whatever a missing part is taken for."""
+    text = re.sub(r"(?<=[ T])(\d{1,2})\.(\d\d)$", r"\1:\2", text)
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(text.upper())
     # A bracket holds a weekday or a zone's name, and dateutil would take GMT+2 for two hours behind.
+    text = re.sub(r"(?<=:\d\d) \(([A-Z]{3,4})\)", r" \1", text)
     text = re.sub(r"\(\D*\)|(?:GMT|UTC)(?=[+-])", " ", text)
     year_first = re.search(r"(?<![\d.:/-])\d{4}[-/.]\d", text)
     day_first = (False,) if year_first else (True,) if _DOTTED.search(text) else (False, True)
     readings = {
-        dateutil.parser.parse(text, default=default, dayfirst=first, yearfirst=default == EPOCH, tzinfos=_zone)
+        dateutil.parser.parse(
+            text, default=default, dayfirst=first, yearfirst=default == EPOCH and len(day_first) > 1, tzinfos=_zone
+        )
         for first in day_first
         for default in (EPOCH, datetime.datetime(1972, 3, 3))
     }

@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import datetime
+import decimal
 import functools
 import json
 import math
@@ -11,6 +13,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from mmpo_jax.errors import UserError
+
+ANSWER_KEYS = ("answer", "answers", "golden_answers", "answer_aliases")
 
 _STRUCTURE = re.compile(r"\s*(?:\[\s*[\[\]{\"'\d-]|\{\s*[\"'])")
 _STRING = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(\s+(?=["']))?""")
@@ -49,6 +53,18 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def read_answers(fields: Mapping[str, Any]) -> list[str]:
+    """Under `answer`, only a list of quoted texts is taken for one: "[1, 2]" may be the answer itself."""
+    answers = []
+    for key in ANSWER_KEYS:
+        given, listed = fields.get(key, []), as_structure(fields.get(key, []))
+        quoted = isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed)
+        for item in as_rows(listed if key != "answer" or quoted else given):
+            item = named_fields(item, ()).get("text", item) if isinstance(item, dict) else item
+            answers += [as_text(item, "an answer").strip() for item in named_fields({key: item}, ()).values()]
+    return list(dict.fromkeys(filter(None, answers)))
+
+
 def as_rows(value: Any) -> list[Any]:
     """A list's entries. The Hub stores a list of objects as an object of lists."""
     if not (isinstance(value, dict) and all(isinstance(column, list) for column in value.values())):
@@ -77,6 +93,6 @@ def as_text(value: Any, what: str) -> str:
         return "yes" if value else "no"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | int | float | decimal.Decimal | datetime.date):
         raise Malformed(f"{what} is {value!r:.40}, not text")
     return unicodedata.normalize("NFC", str(value))

@@ -8,16 +8,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mmpo_jax.data.examples import Document, Example, spool
-from mmpo_jax.data.fields import Malformed, as_list, as_rows, as_structure, as_text, named_fields, placed, plain_key
+from mmpo_jax.data.fields import (
+    ANSWER_KEYS,
+    Malformed,
+    as_list,
+    as_rows,
+    as_structure,
+    as_text,
+    named_fields,
+    placed,
+    plain_key,
+    read_answers,
+)
 from mmpo_jax.data.qa_forms import plain_records
 from mmpo_jax.data.records import read_records
 from mmpo_jax.errors import UserError
 
 Paragraph = tuple[str, list[str], bool]  # its title, its sentences, and whether it is marked as supporting
 
-_ANSWER_KEYS = ("answer", "answers", "golden_answers", "answer_aliases")
 _DOCUMENT_KEYS = ("context", "paragraphs", "documents")
-_USED_KEYS = {"id", "_id", "question", "supporting_facts", *_ANSWER_KEYS, *_DOCUMENT_KEYS}
+_USED_KEYS = {"id", "_id", "question", "supporting_facts", *ANSWER_KEYS, *_DOCUMENT_KEYS}
 _nfc = functools.partial(unicodedata.normalize, "NFC")
 _COLUMNS = ("question", "input", "prompt", "answer", "answers", "context")
 
@@ -61,10 +71,6 @@ def _example(record: Mapping[str, Any], default_id: str) -> Example:
     listed = [fields[key] for key in _DOCUMENT_KEYS if key in fields]
     if len(listed) > 1:
         raise Malformed(f"it has more than one of {', '.join(_DOCUMENT_KEYS)}")
-    golds = [
-        value if key == "answer" else as_structure(value) for key in _ANSWER_KEYS for value in [fields.get(key, [])]
-    ]
-    answers = [_answer(answer) for given in golds for answer in as_rows(given)]
     paragraphs = _paragraphs(listed[0] if listed else [])
     supporting = [sentence for _, sentences, marked in paragraphs if marked for sentence in sentences]
     for title, index in map(_fact, as_rows(as_structure(fields.get("supporting_facts", [])))):
@@ -77,7 +83,7 @@ def _example(record: Mapping[str, Any], default_id: str) -> Example:
     return Example(
         id=as_text(fields.get("id", fields.get("_id", default_id)), "the id").strip(),
         question=question,
-        answers=tuple(dict.fromkeys(filter(None, answers))),
+        answers=tuple(read_answers(fields)),
         documents=tuple(Document(_nfc(title).strip(), _nfc(_join(sentences))) for title, sentences, _ in paragraphs),
         supporting=tuple(dict.fromkeys(filter(None, (_nfc(sentence).strip() for sentence in supporting)))),
         extra={key: value for key, value in record.items() if plain_key(key) not in _USED_KEYS},
@@ -88,15 +94,13 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
     return named_fields(record, _USED_KEYS)
 
 
-def _answer(answer: Any) -> str:
-    return as_text(_fields(answer).get("text", answer) if isinstance(answer, dict) else answer, "an answer").strip()
-
-
 def _paragraphs(context: Any) -> list[Paragraph]:
     """Text that spells a list of documents is that list. Any other text is one document."""
     if isinstance(context, str):
         with contextlib.suppress(Malformed):
-            return list(map(_paragraph, as_rows(as_structure(context))))
+            spelt = as_structure(context)
+            if isinstance(spelt, list) or (isinstance(spelt, dict) and isinstance(spelt.get("title"), list)):
+                return list(map(_paragraph, as_rows(spelt)))
     return list(map(_paragraph, as_rows(context)))
 
 

@@ -20,8 +20,10 @@ def plain_records(record: Mapping[str, Any], pool: Callable[[], Sequence[str]]) 
     def rewritten(*taken: str, **given: Any) -> Record:
         return {key: value for key, value in record.items() if plain_key(key) not in (*taken, *given)} | given
 
+    if fields.get("qas") == []:
+        return
     if "question" not in fields and (
-        inner := next((key for key in ("data", "qas", "paragraphs") if key in fields), "")
+        inner := next((key for key in ("data", "qas", "paragraphs") if fields.get(key)), "")
     ):
         # SQuAD nests questions in paragraphs, and those in articles.
         shared = {key: fields[key] for key in ("title", "context") if key in fields}
@@ -34,9 +36,9 @@ def plain_records(record: Mapping[str, Any], pool: Callable[[], Sequence[str]]) 
                 raise Malformed(f"item {number} of {inner}: {error}") from None
         return
     if "question" not in fields and "prompt" in fields:
-        said = as_list(as_structure(fields["prompt"]))[-1:]
-        asked = [_object(message).get("content") if isinstance(message, dict) else message for message in said]
-        record = rewritten("prompt", question=next(iter(asked), None))
+        said = [_object(one) or {"content": one} for one in as_list(as_structure(fields["prompt"]))]
+        asked = [one.get("content") for one in said if str(one.get("role", "user")).lower() == "user"]
+        record = rewritten("prompt", question=asked[-1] if asked else None)
     elif "question" not in fields and "input" in fields:
         record = rewritten("input", question=fields["input"])
     if "ground_truth" in (grading := _object(fields.get("reward_model"))):

@@ -17,7 +17,7 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.text import decode, read_bytes
 
 TFDS = "tfds:"
-_JSON = re.compile(r"\{|\[\s*(?:[\[\]{\"\d-]|$)")
+_JSON = re.compile(r"\{|\[\s*(?:[\[\]{\"]|[\d-]+\s*(?:,|\]\s*$)|$)")
 _BATCH_BYTES = 1 << 24
 
 
@@ -78,6 +78,8 @@ def _parquet(blocks: Iterator[bytes], path: pathlib.Path) -> Iterator[Any]:
                 if (each := 1 + group.total_byte_size // max(1, group.num_rows)) > limits.CHARACTERS:
                     raise limits.too_large(f"{path}, row group {number + 1}")
                 for batch in table.iter_batches(min(256, 1 + _BATCH_BYTES // each), [number], use_threads=False):
-                    yield from batch.to_pylist()
+                    # As a Python float, the float32 3.1 would read 3.0999999.
+                    columns = [c.cast("string").cast("double") if c.type == "float" else c for c in batch.columns]
+                    yield from pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is a damaged parquet file ({error}). Write or download it again.") from error

@@ -47,7 +47,7 @@ class Judge:
             for case, reply in zip(waiting[start:], replies(calls, self.backend, self.sampling), strict=False):
                 if isinstance(reply, str):
                     problems.append(reply)
-                elif said := re.match(r"\W*(yes|no)\b", reply.text, re.IGNORECASE):
+                elif said := re.match(r"\W*(yes|no)\b(?! *\w)", reply.text, re.IGNORECASE):
                     known[case] = said[1].lower() == "yes"
                 else:
                     problems.append(f"it replied {reply.text!r:.80}")

@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mmpo_jax.rollout.prompts import Message, as_text
+from mmpo_jax.rollout.prompts import Message, plain_text
 
 
 @dataclasses.dataclass
@@ -32,7 +32,7 @@ class Usage:
 
 def changes(before: Sequence[Message], after: Sequence[Message]) -> dict[str, list[dict[str, Any]]]:
     """The messages `removed`, each `at` its old place, and those `added`, each at its new one."""
-    old, new = ([(message.role, as_text(message.content)) for message in side] for side in (before, after))
+    old, new = ([(message.role, plain_text(message.content)) for message in side] for side in (before, after))
     removed, added = list[int](), list[int]()
     for change, *span in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if change != "equal":

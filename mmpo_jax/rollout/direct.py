@@ -11,7 +11,7 @@ from mmpo_jax.rollout.calls import Call, Problem, Steps
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.endpoint import UNLIMITED, EstimatingCodec
 from mmpo_jax.rollout.episodes import CallRecord
-from mmpo_jax.rollout.prompts import Reply, as_text
+from mmpo_jax.rollout.prompts import Reply, plain_text
 from mmpo_jax.rollout.runner import Backend, run_episodes
 from mmpo_jax.rollout.sampling import Sampling
 
@@ -46,7 +46,7 @@ class FunctionBackend:
         return [self._record(request) for request in requests]
 
     def _record(self, request: Request) -> CallRecord:
-        text = self._chat([{"role": one.role, "content": as_text(one.content)} for one in request.messages])
+        text = self._chat([{"role": one.role, "content": plain_text(one.content)} for one in request.messages])
         if not isinstance(text, str):
             raise UserError(f"The model's function gave {text!r:.60}. Make it return the reply's text.")
         ids = self.codec.encode_reply(text)

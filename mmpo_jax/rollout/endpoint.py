@@ -2,7 +2,8 @@
 
 import concurrent.futures
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.episodes import CallRecord
-from mmpo_jax.rollout.prompts import Message, Reply, as_text
+from mmpo_jax.rollout.prompts import Message, Reply, plain_text
 from mmpo_jax.rollout.sampling import Sampling
 
 KEY = "OPENAI_API_KEY"
 UNLIMITED = 1 << 40  # tokens of context, so that the server decides
 _BYTES_A_TOKEN = 4
+_PASSING = "may be busy or down: it "
 
 
 class EstimatingCodec(Codec):
@@ -37,6 +39,13 @@ class EstimatingCodec(Codec):
 
     def count(self, text: str) -> int:
         return -(-super().count(text) // _BYTES_A_TOKEN)
+
+
+def raise_outages(failures: Iterable[object]) -> None:
+    """For work that is stored once and for all, which a passing fault must not spoil. A refused prompt is no outage."""
+    for failure in failures:
+        if isinstance(failure, str) and _PASSING in failure:
+            raise UserError(f"{failure.removeprefix('ConnectionError: ')} What is stored is kept. Try again.")
 
 
 class _Failed(Exception):
@@ -109,18 +118,19 @@ class Endpoint:
     def _send(self, request: Request, sampling: Sampling) -> Any:
         openai, budget_name = self._openai, self._budget_name
         messages = [
-            {"role": m.role, "content": as_text(m.content).encode(errors="replace").decode()} for m in request.messages
+            {"role": m.role, "content": plain_text(m.content).encode(errors="replace").decode()}
+            for m in request.messages
         ]
         options = {budget_name: request.max_tokens + self._reasoning, "temperature": sampling.temperature}
         options |= {"top_p": sampling.top_p} if sampling.top_p < 1 else {}
         try:
             return self._client.chat.completions.create(model=self._model, messages=messages, **options)
         except openai.APITimeoutError:
-            raise _Failed("timed out. Raise endpoint.seconds, or lower endpoint.concurrency.") from None
+            raise _Failed(f"{_PASSING}timed out. Raise endpoint.seconds, or lower endpoint.concurrency.") from None
         except openai.APIConnectionError as error:
             cause = self._hidden(error.__cause__ or error)
             if "Connect" not in type(error.__cause__).__name__:
-                raise _Failed(f"broke off its reply ({cause}).") from None
+                raise _Failed(f"{_PASSING}broke off its reply ({cause}).") from None
             raise UserError(f"Cannot reach {self._url} ({cause}). Check it, then run the same command.") from None
         except openai.APIStatusError as error:
             status, said = error.status_code, self._hidden(error.response.text)
@@ -134,7 +144,8 @@ class Endpoint:
                     else "Check the address and the model's name"
                 )
                 raise UserError(f"{self._url} answered with status {status}: {said}. {remedy}.") from None
-            raise _Failed(f"answered with status {status}: {said}") from None
+            passing = _PASSING * (status in (408, 409, 429) or status >= 500)
+            raise _Failed(f"{passing}answered with status {status}: {said}") from None
         except (openai.APIError, ValueError):
             raise _Failed("gave no chat completion.") from None
 
@@ -147,6 +158,7 @@ class Endpoint:
             raise _Failed("gave no chat completion.") from None
         if not isinstance(text, str) or reason == "content_filter":
             raise _Failed("withheld its reply." if isinstance(text, str) else "gave a reply that is not text.")
+        text = re.sub(r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)", "", text)  # some servers leave reasoning in the reply
         if reason == "length" and not text:
             raise _Failed(
                 "used up its budget before any text. For a model that reasons, set endpoint.reasoning_tokens."

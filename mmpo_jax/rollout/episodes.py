@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.rollout.calls import Problem
-from mmpo_jax.rollout.prompts import Content, Reply, as_text
+from mmpo_jax.rollout.prompts import Content, Reply, plain_text
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Turn:
 
     @property
     def memory(self) -> str:
-        return as_text(self.content)
+        return plain_text(self.content)
 
 
 @dataclasses.dataclass

@@ -77,5 +77,5 @@ def flatten(content: Content) -> Iterator[Part]:
         raise TypeError(f"a prompt is made of str, Template and Reply, not {type(content).__name__}")
 
 
-def as_text(content: Content) -> str:
+def plain_text(content: Content) -> str:
     return "".join(part if isinstance(part, str) else part.text for part in flatten(content))

@@ -9,9 +9,12 @@ from mmpo_jax.scoring.words import Word, words
 
 Values = str | float | Iterable[str | float]
 
+ABSTENTIONS = ("none", "unknown", "not known", "not mentioned", "do not know", "don't know")
+
 _CLAUSE_END = re.compile(r"[.,;:!?()\n\u2013\u2014]|\s-|-\s")
 _JOINS = ("-", "/")
-_NEGATIONS = {"not", "no", "never", "neither", "nor", "cannot", "non"}
+_NEGATIONS = {"not", "no", "never", "neither", "nor", "cannot", "non", "except", "dont", "doesnt", "isnt", "wasnt"}
+_FILLER = "a an the it is s in at as i you your my am are have now currently answer well live do"
 _PAST = {"from", "was", "were", "previously", "formerly"}
 _PRESENT = {"now", "currently", "is", "are"}
 _FROM_REACH = 3  # words, so that "from my notes it seems Denver" is not in the past
@@ -41,6 +44,19 @@ def currency(
     if "current" not in asserted:
         return "stale" if "stale" in asserted else "wrong"
     return "ambiguous" if "stale" in asserted or any(m.kind == "other" for m in mentions) else "correct"
+
+
+def only_states(prediction: str, current: Values, labels: Iterable[str] = ()) -> bool:
+    """Whether a reply is one value amid harmless words and `labels`. No list of negations is whole, so RL needs this.
+
+    >>> only_states("It is Denver.", "Denver"), only_states("Anywhere but Denver", "Denver")
+    (True, False)
+    """
+    said = words(prediction)
+    if not (mentions := _mentions(said, dict.fromkeys(_spellings(current), "current"))):
+        return False
+    others = {word.value for word in (*said[: mentions[0].start], *said[mentions[0].end :])}
+    return others <= {*_FILLER.split(), *labels}
 
 
 def _spellings(values: Values) -> Iterator[tuple[Any, ...]]:
@@ -73,7 +89,7 @@ def _asserted(said: Sequence[Word], mentions: Sequence[_Mention]) -> Iterator[_M
         for left, (value, between) in zip(itertools.count(len(gap), -1), [*gap, Word("", said[mention.start].before)]):
             if _CLAUSE_END.search(between) or value == "but":
                 negated, past = False, past if previous in ("previously", "formerly") else ""
-            negated = negated or _negates(value)
+            negated = negated or _negates(value) or (value == "but" and str(previous).startswith("any"))
             if (previous, value) == ("used", "to") or (value in _PAST and (value != "from" or left <= _FROM_REACH)):
                 past = str(value)
             elif value in _PRESENT or (value == "to" and past in ("from", "was", "were")):
@@ -90,6 +106,6 @@ def _negates(value: Any) -> bool:
 def _is_denied(after: Sequence[Word]) -> bool:
     """As in "Denver is not it"."""
     match [word.value for word in itertools.takewhile(lambda word: word.before == " ", after)]:
-        case ["isn't", *_] | ["is", "not" | "no" | "never" | "wrong"]:
+        case ["isn't" | "wasn't", *_] | ["is", "not" | "no" | "never" | "wrong" | "incorrect"] | ["no", "longer"]:
             return True
     return False

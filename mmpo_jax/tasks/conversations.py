@@ -12,7 +12,7 @@ from mmpo_jax.data.dialogues import Conversation, Question
 from mmpo_jax.data.questions import choose_asked
 from mmpo_jax.errors import UserError
 from mmpo_jax.tasks.supersede.stories import NONE, Difficulty, tell
-from mmpo_jax.tasks.supersede.wording import TOPICS
+from mmpo_jax.tasks.supersede.wording import TOPICS, part
 
 _GENERATED = 8  # conversations
 
@@ -31,7 +31,7 @@ class Splits(NamedTuple):
 
 
 def split_questions(config: Config, kind: str, most: int) -> Splits:
-    """With one file, the questions that are not held out are trained on. `most` keeps the first conversations."""
+    """A held-out question is never trained on, wherever else it stands. `most` keeps the first conversations."""
     if most < 0:
         raise UserError(f"task.options.conversations is {most}. Make it at least 1, or 0 for all.")
     task, inputs, shuffled = config.task, {}, dict[str, list[Asking]]()
@@ -45,7 +45,10 @@ def split_questions(config: Config, kind: str, most: int) -> Splits:
             shuffled[split] = [every[index] for index in np.random.default_rng(0).permutation(len(every))]
         inputs[f"task.{split}_data"] = asked.describe()
     heldout, rest = shuffled["eval"][: config.eval.problems], shuffled["eval"][config.eval.problems :]
-    train = shuffled.get("train", rest)
+    taken = {(one.question.question, one.conversation.sessions) for one in heldout}
+    train = [
+        one for one in shuffled.get("train", rest) if (one.question.question, one.conversation.sessions) not in taken
+    ]
     order = np.random.default_rng(config.seed).permutation(len(train))
     return Splits([train[index] for index in order], heldout, inputs, not paths["eval"])
 
@@ -77,6 +80,6 @@ def _generated(sessions: int) -> list[Conversation]:
         for topic, value in story.truths[-1].items():
             since = max(n for n, before in enumerate([{}, *story.truths[:-1]]) if before.get(topic) != value)
             answers, evidence = () if value == NONE else (value,), (story.sessions[since].turns[0].id,)
-            questions.append(Question(f"{number}-{topic}", TOPICS[topic].questions[0], answers, evidence))
+            questions.append(Question(f"{number}-{topic}", part(TOPICS[topic].questions, "test")[0], answers, evidence))
         conversations.append(Conversation(str(number), tuple(story.sessions), tuple(questions)))
     return conversations

@@ -12,8 +12,8 @@ import numpy as np
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import read_options
 from mmpo_jax.data import Document, Example
-from mmpo_jax.data.fields import Malformed, as_list, as_structure, as_text, named_fields, placed
-from mmpo_jax.data.shards import find_files
+from mmpo_jax.data.fields import Malformed, as_list, as_structure, named_fields, placed
+from mmpo_jax.data.shards import find_files, find_shards
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.tasks.hotpot import Hotpot
@@ -21,6 +21,7 @@ from mmpo_jax.tasks.interface import Reading
 from mmpo_jax.text import TextFile
 
 _POINTERS = ("files", "file", "paths", "path", "folder", "document")
+_LONGEST_PATH = 250
 _HEADING_TOKENS = 300  # more than a number and a title take
 
 
@@ -35,6 +36,7 @@ class Documents(Hotpot):
         super().__init__(config, codec)
         self._most, paths = options["max_chunks"], {"train": task.train_data, "eval": task.eval_data or task.train_data}
         self._roots = {split: _root(options["root"], path) for split, path in paths.items()}
+        self._questions = {file.resolve() for path in paths.values() if ":" not in path for file in find_shards(path)}
         self._measure = functools.cache(self._measured)
         self._digests, self._sizes = dict[str, str](), dict[str, list[int]]()
         for split in paths:
@@ -79,18 +81,16 @@ class Documents(Hotpot):
         self._digests[split] = digest.hexdigest()[:16]
 
     def _files(self, split: str, example: Example) -> list[pathlib.Path]:
-        fields, root = named_fields(example.extra, _POINTERS), self._roots[split]
-        named = [
-            as_text(name, "a path").strip() for key in _POINTERS for name in as_list(as_structure(fields.get(key, [])))
-        ]
-        files = []
-        for name in filter(None, named):
-            path = root / os.path.expanduser(name.replace("\\", "/"))
+        fields, root, files = named_fields(example.extra, _POINTERS), self._roots[split], []
+        for name in (name for key in _POINTERS for name in as_list(as_structure(fields.get(key, [])))):
+            if len(name := str(name).strip().replace("\\", "/")) > _LONGEST_PATH or "\n" in name or "\0" in name:
+                raise Malformed(f"{name!r:.40} is not a path. Text goes in a column named context")
             try:
-                files += find_files(_inside(path, root))
+                _inside(root / os.path.expanduser(name), root)
+                files += [_inside(file, root) for file in find_files(name, root)] if name else []
             except UserError as error:
                 raise Malformed(str(error).rstrip(".")) from None
-        return [_inside(file, root) for file in files]
+        return [file for file in files if file not in self._questions]  # they hold the answers
 
     def _measured(self, path: pathlib.Path) -> tuple[int, str]:
         """Its tokens, and a hash of its text."""

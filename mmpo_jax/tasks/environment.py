@@ -42,6 +42,8 @@ class Observation(NamedTuple):
 class Environment(abc.ABC):
     """One episode's world. Its methods run in threads, beside those of other episodes."""
 
+    grades_unfinished = False  # whether `reward` also counts when the experience agent runs out of turns
+
     def reset(self) -> str:
         """What the agent is told at the start, after the question."""
         return ""

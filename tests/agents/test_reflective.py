@@ -54,9 +54,17 @@ def test_a_reply_that_cannot_be_read_or_says_something_else_loses_no_turn(bank, 
     assert tell(bank, scripted(extract=reply), "I play oboe") == [("turn", "user: I play oboe", ["I play oboe"])]
 
 
+def test_a_long_topic_shows_the_turns_that_the_question_is_about(bank):
+    turns = ["The dog is called Biscuit", *(f"The dog barks {n} " + "and barks " * 20 for n in range(7))]
+    tell(bank, scripted(extract="The dog is called Biscuit and barks. [1-8]"), *turns)
+    memory = ReflectiveMemory(bank, scripted())
+    [shown] = memory.texts(memory.recall("What is it called?"))
+    assert ": The dog is called Biscuit" in shown and "barks 6" in shown and "barks 0" not in shown
+
+
 def test_turn_numbers_in_their_usual_spellings():
-    reply = Reply("1) Cats [1-3, 5].\nchatter\n* Dogs (turns: 4)\nBirds [0]", ())
-    assert read_topics(reply, 5) == [("Cats", [0, 1, 2, 4]), ("Dogs", [3])]
+    reply = Reply("1) Cats [1-3, 5].\nchatter\n* Dogs (turns: 4)\nBirds [0]\n2.5 mg [2]", ())
+    assert read_topics(reply, 5) == [("Cats", [0, 1, 2, 4]), ("Dogs", [3]), ("2.5 mg", [1])]
 
 
 @pytest.mark.parametrize(("reply", "known"), [("[1]", True), ("None.", True), ("Hard to say", False), ("9", False)])

@@ -7,7 +7,7 @@ from mmpo_jax.agents.prune import PRUNE
 from mmpo_jax.agents.syntax import BadCall, Brackets, Json, Letters, choose_syntax
 from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.prompts import as_text
+from mmpo_jax.rollout.prompts import plain_text
 from mmpo_jax.tasks import ANSWER, Action, Tool
 from mmpo_jax.tasks.objectives import SEARCH, answer, search
 from tests.agents.acting import CODEC, agent, play
@@ -63,8 +63,8 @@ def test_other_templates_get_brackets_and_a_manual():
 def test_what_is_written_is_read_back_and_noise_is_at_worst_a_bad_call(syntax):
     pruning = Action(PRUNE.name, {"memory": 'a | b, [c] "é" {}', "delete_ids": ["1", "12"]})
     for action in (search("x | y"), pruning, Action("look", {})):
-        assert syntax.read(as_text(syntax.write("my notes", action)), TOOLS) == ("my notes", action)
-    rng, whole, outcomes = np.random.default_rng(0), as_text(syntax.spell(pruning)), set()
+        assert syntax.read(plain_text(syntax.write("my notes", action)), TOOLS) == ("my notes", action)
+    rng, whole, outcomes = np.random.default_rng(0), plain_text(syntax.spell(pruning)), set()
     for _ in range(500):
         start, end = sorted(rng.integers(len(whole) + 1, size=2))
         try:

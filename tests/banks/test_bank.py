@@ -25,7 +25,9 @@ def test_search_is_exact_across_growth_deletion_and_connections(bank, tmp_path):
             ids = [bank.add(str(n), kind="ab"[n % 2], vector=vectors[n]) for n in range(start, start + 600)]
         assert other.search(vectors[start], 1)[0].id == ids[0]
     bank.delete(ids[:1])
-    wanted = [str(n) for n in np.argsort(-vectors @ vectors[600]) if n != 600 and n % 2 == 0]
+    wanted = [
+        str(n) for n in np.argsort(-vectors @ vectors[600] / np.linalg.norm(vectors, axis=1)) if n != 600 and n % 2 == 0
+    ]
     assert [entry.text for entry in other.search(vectors[600], 9, "a")] == wanted[:9]
 
 

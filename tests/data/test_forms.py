@@ -46,7 +46,16 @@ def read(tmp_path):
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_table_however_it_was_saved(read, delimiter, encoding):
-    untidy = [["[Draft] Question list, 2024"], [], *ROWS[:2], ["", "", ""], ROWS[0], ROWS[2], []]
+    untidy = [
+        ["[2024] Quiz, a draft"],
+        ["Question", "", ""],
+        [],
+        *ROWS[:2],
+        ["", "", ""],
+        [name.upper() for name in ROWS[0]],
+        ROWS[2],
+        [],
+    ]
     assert read(spelt(ROWS, delimiter).encode(encoding)) == TABLE
     assert read(gzip.compress(spelt(untidy, delimiter).encode(encoding))) == TABLE
 
@@ -65,6 +74,9 @@ def test_a_list_in_a_cell(read, cell):
         ('question,answer\n"Who?,Ann\nWhy?,Bo\n', "line 2: a broken quote"),
         ('question,answer\n"a\nb",c\n,Bo\n', r"record 2 \(line 4\): it has no question"),
         ("question,answer,answer\nWho?,a,b\n", "two columns named 'answer'"),
+        ("question,answer\nq,a\n\nanswer,question,context\na,q,c\n", "line 4: a second, different header"),
+        ('question\tcontext\nq1\t"He said\nq2\tit is over."\n', "line 2: a broken quote"),
+        ('{"question": "a"} {"query": "b", "paragraphs": []}', "record 2: it has no question"),
         ("Who?,Ann\n", "a header that names one of: question"),
         ("question,answer\n", "no records"),
         (b"PK\x03\x04", "Excel"),
@@ -124,14 +136,16 @@ def test_memagent_s_files(read, tmp_path):
 
 
 def test_a_folder_or_a_glob_of_shards(tmp_path):
-    for name in ("part-10.jsonl", "part-2.jsonl", "README.md", ".hidden"):
+    for name in ("part-10.jsonl", "part-2.jsonl", "README.md", ".hidden", "_SUCCESS"):
         (tmp_path / name).write_text(json.dumps({"question": name}))
     (tmp_path / "part-3.jsonl").touch()
     for path in (tmp_path, tmp_path / "part-*"):
         assert [(one.id, one.question) for one in read_qa(path)] == [("0", "part-2.jsonl"), ("1", "part-10.jsonl")]
+    (tmp_path / "licenses_qa.jsonl").write_text('{"question": "May I?"}')
+    assert read_qa(tmp_path)[0].question == "May I?"
     with pytest.raises(UserError, match="There is no file"):
         read_qa(tmp_path / "other-*")
-    for split in ("train", "test"):
+    for split in ("training", "eval"):
         (tmp_path / f"{split}.csv").touch()
     with pytest.raises(UserError, match="several splits"):
         read_qa(tmp_path)
@@ -152,6 +166,7 @@ def test_json_reads_the_same_wherever_its_blocks_end(monkeypatch):
 def test_an_encoding_is_decided_by_the_whole_file():
     assert "".join(decode(iter([b"plain\r", b"\ncaf\xe9"]), "")) == "plain\ncafé"
     assert "".join(decode(iter([b"plain caf\xc3", b"\xa9"]), "")) == "plain café"
+    assert "".join(decode(iter(["„Ich weiß“, schön".encode("cp1252")]), "")) == "„Ich weiß“, schön"
     for blocks in ([b"caf\xe9 \n", "é".encode()], ["café\n".encode(), b"\xe9 "]):
         with pytest.raises(UserError, match="line 2: not valid"):
             list(decode(iter(blocks), ""))
@@ -195,6 +210,8 @@ def test_a_large_file_is_not_held_in_memory(tmp_path, monkeypatch):
         "30/05/2024 21:56",
         "5/30/2024 21:56",
         "30.05.2024 21:56",
+        "30.05.24 21:56",
+        "2024-05-30 21.56",
         "Thu, 30 May 2024 23:56:00 +0200",
         "Thu May 30 2024 23:56:00 GMT+0200 (CEST)",
         "30th May 2024 at 21:56",
@@ -204,7 +221,9 @@ def test_other_spellings_of_a_date(text):
     assert str(read_date(text)) == "2024-05-30 21:56:00"
 
 
-@pytest.mark.parametrize("text", ["01/02/2024", "May 30", "21:56", "24-05-30", "45000", "2024-05-30 21:56 CST"])
+@pytest.mark.parametrize(
+    "text", ["01/02/2024", "May 30", "21:56", "24-05-30", "45000", "2024-05-30 21:56 CST", "2024-05-30 21:56 (PST)"]
+)
 def test_a_date_is_never_guessed(text):
     with pytest.raises(Malformed):
         read_date(text)
@@ -223,3 +242,23 @@ def test_a_conversation_as_a_table(tmp_path):
         "Ann: 007",
         ("NA",),
     )
+
+
+def test_a_newest_first_export_with_parts_and_dates_inside(tmp_path):
+    parts = {"content_type": "text", "parts": ["I moved to Denver"]}
+    messages = [
+        {"role": "user", "content": parts, "create_time": "2024-05-30 21:00"},
+        {"role": "user", "content": "I live in Boston", "create_time": "2024-05-30 09:00"},
+    ]
+    asked = {"question": "Where?", "golden_answers": ["Denver"], "date": "2024-06-01", "role": "user", "content": "Hi"}
+    (tmp_path / "chat").write_text(json.dumps([{"messages": messages}, asked]))
+    [chat] = read_conversations(tmp_path / "chat")
+    assert [turn.text for own in chat.sessions for turn in own.turns] == ["I live in Boston", "I moved to Denver", "Hi"]
+    assert (chat.sessions[0].date.hour, chat.questions[0].answers, chat.questions[0].date.month) == (9, ("Denver",), 6)
+
+
+def test_answers_as_pandas_and_parquet_store_them(read):
+    assert [one.answers for one in read("question,answer\nq,\"['a', 'b']\"\nq,\"[1, 2]\"")] == [("a", "b"), ("[1, 2]",)]
+    table = pyarrow.table({"question": ["q"], "answer": pyarrow.array([3.1], "float32"), "answers": [[float("nan")]]})
+    pyarrow.parquet.write_table(table, parquet := io.BytesIO())
+    assert read(parquet.getvalue())[0].answers == ("3.1",)

@@ -13,6 +13,7 @@ from mmpo_jax.evaluation import ask, probe, report
 from mmpo_jax.evaluation.frozen.summary import citation_metrics
 from mmpo_jax.runs import trajectories
 from mmpo_jax.scoring.overlap import open_overlaps
+from mmpo_jax.tasks.conversations import split_questions
 from mmpo_jax.training import sweep, train
 from tests.served import prompt_of, serve
 from tests.tiny import smoke
@@ -90,6 +91,7 @@ def test_the_ablation_and_a_judge_added_later(tmp_path, capsys):
         assert last["rag"]["eval/turns_shown"] == 2 and last["rmm"]["reflection/added"] > 0
         asked = {row["id"] for step in (1, 2) for row in trajectories.read(tmp_path, f"rmm_step_00000{step}")}
         assert asked and not asked & {row["id"] for row in trajectories.read(tmp_path, "rmm_eval_step_000002")}
+        assert all(row["question"].endswith("?") for row in trajectories.read(tmp_path, "rag_eval_start"))
         server.bodies.clear()
         evaluate.main([f"--workdir={tmp_path}", f"--config.judge.url={server.url}", "--config.judge.model=judge"])
         assert {body["model"] for body in server.bodies} == {"judge"} and "judged" in capsys.readouterr().out
@@ -100,6 +102,28 @@ def test_a_server_that_is_down_stops_the_run_and_teaches_nothing(tmp_path):
         with serve(lambda body: (500, {}, {})) as server, pytest.raises(UserError, match="500"):
             train(served(name, server, eval__methods=(name,)), tmp_path / name)
         assert not any(export["memories"] for export, *_ in contents(tmp_path / name))
+
+
+def test_a_refused_prompt_fails_its_episode_and_not_the_run(tmp_path):
+    with serve(lambda body: (400, {}, {})) as server:
+        config = served("rmm", server, eval__methods=("rag",), algorithm__problems=1)
+        assert train(config, tmp_path).metrics[-1]["eval/failed"] == 2
+
+
+def test_right_sql_counts_when_the_turns_run_out(tmp_path):
+    def once(body):
+        asked = re.findall(r"How many (\w+) have (\w+) above (\d+)", prompt_of(body))
+        return "SELECT COUNT(*) FROM {} WHERE {} > {}".format(*asked[0]) if asked else " "
+
+    with serve(once) as server:
+        config = served("romerl", server, eval__methods=("no_memory",), steps=1, task__options__rounds=3)
+        assert train(config, tmp_path).metrics[-1]["success"] > 0
+
+
+def test_a_held_out_question_is_not_trained_on_under_another_path(real_data):
+    paths = {"task__eval_data": f"{real_data}/locomo/locomo10.json", "task__train_data": f"{real_data}/locomo/"}
+    splits = split_questions(smoke("rmm", eval__problems=50, **paths), "", 1)
+    assert splits.train and not {one.question.id for one in splits.train} & {one.question.id for one in splits.heldout}
 
 
 def test_conversations_without_questions_are_asked_for_their_last_reply(tmp_path):

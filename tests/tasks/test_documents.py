@@ -45,6 +45,8 @@ def test_files_are_read_in_order_and_unpadded_and_count_in_the_fingerprint(folde
         ("../secret", "lies outside"),
         ("link", "lies outside"),
         ("", "no text"),
+        ("*.csv", "no text"),
+        ("text " * 99, "not a path"),
         ("long.md", "max_chunks=2"),
     ],
 )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from mmpo_jax.evaluation.setup import prepare
 from mmpo_jax.kernels.slots import SLOTS
 from mmpo_jax.rollout import Episode, Problem, Reply
 from mmpo_jax.rollout.direct import replies
+from mmpo_jax.rollout.endpoint import raise_outages
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.runs.trajectories import as_row
 
@@ -30,13 +31,20 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "percentile": (80.0,),
     "failure_reward": (0.0,),
 }
+_RULES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    **dict.fromkeys(("neighbours", "shown"), ("at least 1", lambda x: x >= 1)),
+    "rate": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "percentile": ("from 0 to 100", lambda x: 0 <= x <= 100),
+    **dict.fromkeys(("initial_q", "failure_reward"), ("below 1", lambda x: x < 1)),
+}
 
 
 class ExperienceStudy(Study):
     def __init__(self, config: Config) -> None:
         self._config, self._options = config, read_options("agent.options", config.agent.options, _OPTIONS)
-        if not (0 <= self._options["percentile"] <= 100 and -np.inf < self._options["failure_reward"] < 1):
-            raise UserError("Make agent.options.percentile from 0 to 100, and agent.options.failure_reward below 1.")
+        for name, (rule, holds) in _RULES.items():
+            if not (np.isfinite(value := self._options[name]) and holds(value)):
+                raise UserError(f"agent.options.{name} is {value}. Make it {rule}.")
         self._setup = setup = prepare(config)
         setup.rehearse("train", probed=False)
         self.inputs = {**setup.inputs(), "task.train_data": setup.task.describe("train")}
@@ -98,7 +106,8 @@ class ExperienceStudy(Study):
         shown = {id(task): memory.recall(task.question) for task in tasks}
         setup = dataclasses.replace(self._setup, agent=lambda task: agent(task, shown[id(task)]))
         episodes = [episode for [episode] in setup.play(self._backend(), tasks, self._sampling, seed=(seed,))]
-        if all(episode.act_failed for episode in episodes):
+        raise_outages(episode.failure for episode in episodes)
+        if len(episodes) > 1 and all(episode.act_failed for episode in episodes):
             raise UserError(f"A whole batch failed: {episodes[0].failure}. Mend that, then run the same command.")
 
         def outcome(episode: Episode) -> tuple[bool, int]:
@@ -109,6 +118,7 @@ class ExperienceStudy(Study):
         reviews = replies(
             [agent.review(one, outcome(one)[0]) for one in kept], self._backend(), self._sampling, (seed, 1)
         )
+        raise_outages(reviews)
         # With no review, the attempt itself is still a lesson.
         texts = (review.text if isinstance(review, Reply) else "" for review in reviews)
         lessons = {id(episode): agent.lesson(episode, text) for episode, text in zip(kept, texts, strict=True)}

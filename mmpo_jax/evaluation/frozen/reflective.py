@@ -22,7 +22,8 @@ from mmpo_jax.evaluation.heldout import finite, means
 from mmpo_jax.evaluation.judging import open_judge
 from mmpo_jax.rollout import Reply
 from mmpo_jax.runs.policy import open_model
-from mmpo_jax.scoring import qa_scores
+from mmpo_jax.scoring import currency, qa_scores
+from mmpo_jax.scoring.facts import ABSTENTIONS
 from mmpo_jax.scoring.overlap import open_overlaps
 from mmpo_jax.tasks.conversations import Asking, split_questions
 
@@ -35,7 +36,6 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "bertscore_layers": (0,),
 }
 _SESSIONS = 8  # in one batch of reflection
-_UNKNOWN = ("unknown",)
 
 
 class ReflectiveStudy(Study):
@@ -47,13 +47,23 @@ class ReflectiveStudy(Study):
         self._config, options = config, read_options("task.options", config.task.options, _OPTIONS)
         self._reranking, self._judge = read_settings(config)[1], open_judge(config)
         self._overlaps = open_overlaps(options["meteor"], options["bertscore_model"], options["bertscore_layers"])
-        names = ["f1", "em", "sub_em", "recall_any", "recall_all", *self._overlaps, *[JUDGED] * bool(self._judge)]
+        names = [
+            "f1",
+            "em",
+            "sub_em",
+            "abstained",
+            "recall_any",
+            "recall_all",
+            *self._overlaps,
+            *[JUDGED] * bool(self._judge),
+        ]
         if config.task.headline not in names:
             raise UserError(f"task.headline cannot be {config.task.headline!r}. {suggest(config.task.headline, names)}")
         self._splits = splits = split_questions(config, options["kind"], options["conversations"])
         if not splits.train and config.steps and any(map(self.learns, config.eval.methods)):
             raise UserError(
-                "All questions are held out, so the reranker has none. Lower eval.problems, or set steps=0."
+                "All questions are held out, so the reranker has none. Lower eval.problems, or take more "
+                "conversations: task.options.conversations=0 takes all."
             )
         model = open_model(config)
         self._backend = functools.cache(model.backend)
@@ -77,9 +87,9 @@ class ReflectiveStudy(Study):
         for row, verdict in zip(rows, self._judge.verdicts(rows, folder) if self._judge else (), strict=False):
             row["scores"][JUDGED] = float(bool(verdict))
         for name, score in self._overlaps.items():
-            values = score([row["answer"] for row in rows], [row["answers"] or _UNKNOWN for row in rows])
+            values = score([row["answer"] for row in rows], [row["answers"] or [""] for row in rows])
             for row, value in zip(rows, values, strict=True):
-                row["scores"][name] = value
+                row["scores"][name] = value if row["answers"] else None
         return metrics | heldout_metrics(rows, self._config.task.headline), rows
 
     def _ask(self, journal: Journal, method: str, step: int, asked: Sequence[Asking], *, learning: bool) -> Results:
@@ -126,7 +136,7 @@ class ReflectiveStudy(Study):
         if method == "full_context":
             turns = [list(self._latest(memory, one)) for one in asked]
             texts = [list(map(spoken, own)) for own in turns]
-        replies = memory.ask([memory.asker.answer(*pair) for pair in zip(questions, texts, strict=True)], needed=True)
+        replies = memory.ask([memory.asker.answer(*pair) for pair in zip(questions, texts, strict=True)])
         rows = [_row(*parts) for parts in zip(asked, replies, recalls, turns, strict=True)]
         citing = [
             memory.asker.cite(row["question"], row["answer"], own) if learning and row["answer"] else []
@@ -166,7 +176,10 @@ def _row(asking: Asking, reply: Reply | str, recall: Recall, turns: Sequence[Sai
         "answers": question.answers,
         "answer": answer,
         "failure": None if isinstance(reply, Reply) else reply,
-        "scores": qa_scores(answer, question.answers or _UNKNOWN)
+        "kind": question.kind,
+        # Apart, since a model that always says "unknown" would otherwise win the unanswerable questions' F1.
+        "scores": {name: x if question.answers else np.nan for name, x in qa_scores(answer, question.answers).items()}
+        | {"abstained": np.nan if question.answers else float(currency(answer, ABSTENTIONS) == "correct")}
         | {name: float(value) if found else np.nan for name, value in recalls.items()},
         "stats": {"turns_shown": len(turns)},
         "shown": shown,

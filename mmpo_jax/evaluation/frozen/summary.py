@@ -56,7 +56,10 @@ def tables(runs: Sequence[SavedRun]) -> list[Table]:
     for name, run, rows in by_method(runs):
         steps = [row for row in rows if "eval/accuracy" not in row]
         if steps and "cold_q_ratio" in steps[-1]:
-            values = [*(steps[-1][key] for key in ("step", "n", *_EPOCH)), sum(row["llm_calls"] for row in steps)]
+            values = [
+                *(steps[-1][key] for key in ("step", "n", "failed", *_EPOCH)),
+                sum(row["llm_calls"] for row in steps),
+            ]
             epochs.append([name, *map(_number, values)])
         elif steps:
             episodes = [episode for row in steps for episode in trajectories.read(run.folder, episodes_name(row))]
@@ -69,7 +72,11 @@ def tables(runs: Sequence[SavedRun]) -> list[Table]:
         for name, own in heldout.items()
     ]
     found = [
-        Table("The last epoch, and the calls of all", ["Method", "epochs", "tasks", *_EPOCH, "llm_calls"], epochs),
+        Table(
+            "The last epoch, and the calls of all",
+            ["Method", "epochs", "tasks", "failed", *_EPOCH, "llm_calls"],
+            epochs,
+        ),
         Table("Citations against the evidence labels, over the memories shown", ["Method", *_CITATIONS], citations),
         Table("Held-out scores [95% interval]", ["Method", *scores, "failed"], cells),
     ]

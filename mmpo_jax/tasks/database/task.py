@@ -25,6 +25,8 @@ _SHOWN_ROWS = 10
 
 
 class Workbench(Environment):
+    grades_unfinished = True
+
     def __init__(self, query: Query, rounds: int) -> None:
         self._query, self._rounds, self._sandbox = query, rounds, Sandbox(query.table)
         self._result: Rows | None = None

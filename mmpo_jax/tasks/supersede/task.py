@@ -16,6 +16,7 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Demonstration, Episode
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.scoring import currency
+from mmpo_jax.scoring.facts import ABSTENTIONS, only_states
 from mmpo_jax.tasks.interface import Reading, Task
 from mmpo_jax.tasks.supersede import curriculum
 from mmpo_jax.tasks.supersede.stories import NONE, VALUES, Difficulty, Story, tell
@@ -32,13 +33,13 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "promote_at": (0.8,),
     "kind": ("",),
 }
-_ABSTENTIONS = (NONE, "unknown", "not known", "not mentioned", "do not know", "don't know")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class History(Reading):
     stale: tuple[str, ...] | None = None  # real data labels none
     level: int | None = None  # of the curriculum
+    trained_on: bool = False
 
 
 class Supersede(Task):
@@ -60,6 +61,12 @@ class Supersede(Task):
         self.generated = self.has_lengths = "eval" not in self._real
         if list(self._real) == ["eval"]:
             self.notes = ["The training conversations are generated. Only the held-out ones are real."]
+        elif len(self._real) == 2:
+            train, held_out = (
+                {(own.sessions, one.question) for own, one in real.questions} for real in self._real.values()
+            )
+            both = len(train & held_out)
+            self.notes = [f"{both} question(s) stand in both the training and the evaluation data."] * bool(both)
         self.state = dict(curriculum.START)
 
     def size(self, split: str) -> int:
@@ -67,7 +74,7 @@ class Supersede(Task):
 
     def problem(self, split: str, index: int, rng: np.random.Generator) -> History:
         if split in self._real:
-            return self._recorded(self._real[split], index)
+            return self._recorded(self._real[split], index, split)
         name, level = ("train", self.state["level"]) if split == "train" else (self._options["held_out"], None)
         rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
         story = tell(self._full if level is None else curriculum.difficulty(level, self._full), name, rng)
@@ -75,10 +82,11 @@ class Supersede(Task):
         return History(
             id=f"{name}-{index}-{story.plot}",
             question=story.question,
-            answers=_ABSTENTIONS if story.current == NONE else (story.current,),
+            answers=ABSTENTIONS if story.current == NONE else (story.current,),
             chunks=chunks,
             stale=story.stale,
             level=level,
+            trained_on=split == "train",
             demonstration=self._teach(story, rng) if level == 0 and len(chunks) == len(story.sessions) else None,
         )
 
@@ -87,10 +95,12 @@ class Supersede(Task):
         assert isinstance(history, History)
         # If running on past the cap were free, RL would let the notes decay into repetition.
         overrun = self._options["cut_penalty"] * episode.stats.get("cuts", 0) / max(1, len(episode.turns))
+        golds, candidates = history.answers or ABSTENTIONS, () if history.stale is None else (*VALUES, *ABSTENTIONS)
+        verdict = currency(episode.answer, golds, history.stale or (), candidates)
+        if verdict == "correct" and history.trained_on and not only_states(episode.answer, golds, TOPICS):
+            verdict = "ambiguous"
         if history.stale is None:
-            correct = float(currency(episode.answer, history.answers or _ABSTENTIONS) == "correct")
-            return {"correct": correct, "net": correct - overrun}
-        verdict = currency(episode.answer, history.answers, history.stale, (*VALUES, *_ABSTENTIONS))
+            return {"correct": float(verdict == "correct"), "net": (verdict == "correct") - overrun}
         correct, stale, ambiguous, dropped = (float(verdict == v) for v in ("correct", "stale", "ambiguous", "wrong"))
         net = correct - self._options["stale_penalty"] * (stale + ambiguous) - overrun
         level = {} if history.level is None else {"level": history.level}
@@ -108,10 +118,16 @@ class Supersede(Task):
         fingerprint = hashlib.sha256(repr((TOPICS, FRAMES)).encode()).hexdigest()[:16]
         return {"source": f"generated conversations, {name}", "examples": _SIZES[split], "fingerprint": fingerprint}
 
-    def _recorded(self, asked: Asked, index: int) -> History:
+    def _recorded(self, asked: Asked, index: int, split: str) -> History:
         conversation, question = asked.questions[index]
         chunks = self._chunks(conversation.sessions)
-        return History(id=question.id, question=question.dated(), answers=question.answers, chunks=chunks)
+        return History(
+            id=question.id,
+            question=question.dated(),
+            answers=question.answers,
+            chunks=chunks,
+            trained_on=split == "train",
+        )
 
     def _chunks(self, sessions: Iterable[Session]) -> tuple[str, ...]:
         """A session that is too long is split, and each piece bears the date."""
