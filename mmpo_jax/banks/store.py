@@ -91,11 +91,10 @@ class Store:
         self._db.close()
 
     @contextlib.contextmanager
-    def _explained(self, *others: type[Exception]) -> Iterator[None]:
-        explained = (sqlite3.Error, *others)
+    def _explained(self, also: type[Exception] = sqlite3.Error) -> Iterator[None]:
         try:
             yield
-        except explained as error:
+        except (sqlite3.Error, also) as error:
             raise UserError(f"Cannot use the bank {self.path}: {error}. What it held is unchanged.") from error
 
 

@@ -7,7 +7,7 @@ import pathlib
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 from mmpo_jax.data import limits
 from mmpo_jax.data.delimited import read_table
@@ -69,6 +69,7 @@ def _parquet(blocks: Iterator[bytes], path: pathlib.Path) -> Iterator[Any]:
 
     try:
         with contextlib.ExitStack() as held:
+            file: IO[bytes]
             # Its index stands at its end, so what is gzipped or piped goes through a temporary file.
             if not (path.is_file() and (file := held.enter_context(path.open("rb"))).read(4) == b"PAR1"):
                 (file := held.enter_context(tempfile.TemporaryFile())).writelines(blocks)
