@@ -28,7 +28,8 @@ def _task(config: Config) -> None:
     config.task.update(name="supersede", reward="net", headline="correct", sessions=4)
     config.agent.update(memory_chars=72, memory_tokens=24, answer_tokens=8, empty_memory="none")
     config.agent.update(memory_prompt="{chunk}Notes: {memory}", answer_prompt="{question}\nNotes: {memory}")
-    config.algorithm.update(name="grpo", kl=0.0, anchor=_ANCHOR, probe_prompt="{anchor}\nNotes: {memory}")
+    # GRPO without the division by the deviation, which would blow a small penalty up in groups with no right answer.
+    config.algorithm.update(name="memagent", kl=0.0, anchor=_ANCHOR, probe_prompt="{anchor}\nNotes: {memory}")
     config.eval.update(methods=("agent", "full_context"))
 
 

@@ -27,7 +27,7 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "held_out": ("validation", "test"),
     "facts": (3,),
     "asides": (1,),
-    "stale_penalty": (0.5,),
+    "stale_penalty": (0.1,),
     "cut_penalty": (0.1,),
     "care": (0.3,),
     "promote_at": (0.8,),
