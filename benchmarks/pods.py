@@ -8,6 +8,7 @@ import sys
 import jax
 
 from mmpo_jax.config import load_config
+from mmpo_jax.kernels.pallas import gpu
 from mmpo_jax.models import make_mesh
 from mmpo_jax.models.known import KNOWN
 from mmpo_jax.planning import plan
@@ -32,7 +33,7 @@ def main() -> None:
         config = load_config(name)
         print((result := plan(config, topology)).markdown(), flush=True)
         fits.append(result.fits)
-        for config.model.attention in ("portable", "pallas"):
+        for config.model.attention in ("portable", "pallas") if gpu.COMPILES else ("portable",):
             model = make_model(config, KNOWN[config.model.name], make_mesh(**config.mesh), compiled_for="gpu")
             lowered = [exported(program, "gpu").fun_name for program in programs(config, model, workload(config))]
             print(f"Lowered for CUDA with {config.model.attention} attention: {', '.join(lowered)}.", flush=True)

@@ -111,8 +111,8 @@ FAULTS = {
     ),
     "the sampling key does not advance": (
         "rollout/runner.py",
-        "running.rollout, running.usage.calls)",
-        "running.rollout)",
+        "self.rollout, self.usage.calls)",
+        "self.rollout)",
         "test_every_step_problem_rollout_and_turn_has_its_own_randomness",
     ),
     "resuming loses the task's state": (
@@ -165,8 +165,10 @@ FAULTS = {
     ),
     "a long prompt is truncated": (
         "rollout/runner.py",
-        "backend.codec.encode(call.messages, call.tools)",
-        "backend.codec.encode(call.messages, call.tools)[call.max_tokens - backend.context :]",
+        "                    check_fit(request,",
+        "                    kept = request.prompt[call.max_tokens - backend.context :]\n"
+        "                    request = dataclasses.replace(request, prompt=kept)\n"
+        "                    check_fit(request,",
         "test_a_prompt_that_does_not_fit_is_never_truncated",
     ),
     "the advantage's sign is flipped": (

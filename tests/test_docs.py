@@ -33,7 +33,7 @@ def test_the_banks_examples(tmp_path, monkeypatch):
 
 def test_every_page_with_python_is_run_and_every_link_leads_somewhere():
     pages = [DOCS.parent / "README.md", *DOCS.glob("*.md")]
-    run = {"banks.md", "configs.md", "extending.md", "kernels.md"}  # the last in test_package.py
+    run = {"banks.md", "configs.md", "evaluation.md", "extending.md", "kernels.md"}  # the last in test_package.py
     assert {page.name for page in pages if "```python" in page.read_text()} == run
     for page in pages:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -43,6 +43,13 @@ def test_every_page_with_python_is_run_and_every_link_leads_somewhere():
                 page,
                 anchor,
             )
+
+
+def test_the_evaluation_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "book.txt").write_text("Ann wins.")
+    exec(example("evaluation.md").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"), {})
+    assert "reading: 100%" in capsys.readouterr().err
 
 
 def test_the_configs_example(tmp_path, monkeypatch):

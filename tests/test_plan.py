@@ -7,6 +7,7 @@ from benchmarks.pods import exported
 from mmpo_jax import plan as command
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
+from mmpo_jax.kernels.pallas import gpu
 from mmpo_jax.models import make_mesh
 from mmpo_jax.models.known import KNOWN
 from mmpo_jax.models.weights import describe
@@ -88,6 +89,10 @@ def test_mistakes(topology, overrides, named):
 )
 def test_the_steps_export_for_accelerators_with_the_right_kernel(platform, attention, kernel):
     config = tiny.smoke(model__attention=attention, model__dtype="bfloat16")
+    if attention == "pallas" and not gpu.COMPILES:
+        with pytest.raises(UserError, match="no Triton backend"):
+            make_model(config, tiny.model()[0].architecture, make_mesh(2, 2, 2), compiled_for=platform)
+        return
     model = make_model(config, tiny.model()[0].architecture, make_mesh(2, 2, 2), compiled_for=platform)
     for program in programs(config, model, workload(config)):
         text = exported(program, platform).mlir_module()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 from tqdm.auto import tqdm
 
 from mmpo_jax.config import Config, check
@@ -69,7 +69,8 @@ def plan(config: Config, topology: str) -> Plan:
     if compiled := chip.platform == "tpu":
         mesh = make_mesh(**config.mesh, devices=tpu_devices(topology))
     else:
-        mesh = AbstractMesh(tuple(mesh_sizes(chips, **config.mesh)), AXES)  # type: ignore[assignment]
+        sizes = tuple(mesh_sizes(chips, **config.mesh))
+        mesh = AbstractMesh(sizes, AXES, (AxisType.Auto,) * len(AXES))  # type: ignore[assignment]
     model = make_model(config, architecture, mesh, compiled_for=chip.platform)
     heldout = dataclasses.replace(work, groups=config.eval.problems, group_size=1)  # which share no prefix
     largest = max(work, heldout, key=lambda some: some.slots(config.rollout.max_rows, row_shards(mesh)))

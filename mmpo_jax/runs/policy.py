@@ -81,6 +81,11 @@ def make_model(config: Config, architecture: Architecture, mesh: Mesh, compiled_
     model = Decoder(architecture, mesh, config.model.dtype, config.model.remat, config.model.attention, compiled_for)
     if model.attention == "pallas" and model.platform not in ("tpu", "gpu"):
         raise UserError(f"model.attention=pallas needs a TPU or a GPU, and this is a {model.platform}. Set it to auto.")
+    if model.attention == "pallas" and model.platform == "gpu":
+        from mmpo_jax.kernels.pallas import gpu
+
+        if not gpu.COMPILES:
+            raise UserError(f"model.attention=pallas: {gpu.NO_BACKEND}")
     return model
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mmpo_jax import kernels
+from mmpo_jax.kernels.pallas import gpu
 from tests.kernels import plain
 
 pytestmark = pytest.mark.parametrize(("kernel", "block"), [("tpu", 128), ("gpu", 16)])
@@ -58,6 +59,10 @@ def test_it_lowers_for_its_platform_inside_shard_map(kernel, block):
     attend = jax.vmap(lambda x, ends: kernels.forest_attention(x, x[:, :2], x[:, 2:], ends, kernel=kernel))
     sharded = jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
     x, ends = jnp.zeros((mesh.size, 1280, 4, 128), "bfloat16"), jnp.zeros((mesh.size, 1280), int)
+    if kernel == "gpu" and not gpu.COMPILES:
+        with pytest.raises(ValueError, match="no Triton backend"):
+            sharded(x, ends)
+        return
     traced = jax.jit(jax.grad(lambda x: sharded(x, ends).sum())).trace(x)
     text = traced.lower(lowering_platforms=({"tpu": "tpu", "gpu": "cuda"}[kernel],)).as_text()
     assert text.count({"tpu": "@tpu_custom_call", "gpu": "xla.gpu.triton"}[kernel]) == 3
