@@ -35,13 +35,13 @@ def _task(config: Config) -> None:
 
 def _default(config: Config) -> None:
     _task(config)
-    config.update(steps=100, checkpoint_every=5)
+    config.update(steps=120, checkpoint_every=5)
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
     config.agent.update(system_prompt="Note what is true of the user now.")
     config.algorithm.update(problems=4, group_size=8, probe_tokens=12)
     config.learner.update(learning_rate=2e-4, warmup_steps=3, row_tokens=512)
     config.warm_start.update(steps=80, problems=4, learning_rate=1.5e-3)
-    config.eval.update(every=20, problems=64, lengths=(2, 4, 16, 48), memory_sizes=(72, 288))
+    config.eval.update(every=15, problems=64, lengths=(2, 4, 16, 48), memory_sizes=(72, 288))
 
 
 def _smoke(config: Config) -> None:
