@@ -2,7 +2,7 @@
 
     python -m mmpo_jax.train --config=configs/supersede.py[:preset]
 
-The default trains SmolLM2-135M with LoRA on generated conversations, in about an hour on two cores. The warm start's
+The default trains SmolLM2-135M with LoRA on generated conversations, in under an hour on one core. The warm start's
 teacher misses most changes, and RL has to learn not to. docs/results.md has what to expect.
 
     smoke      a few steps of a tiny model, with no download
