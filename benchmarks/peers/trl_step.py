@@ -34,7 +34,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.peers import protocol
 
 GPU = torch.cuda.is_available()
-_DEFAULTS = {"dtype": "float32", "lora_rank": 0, "kl": 0.0, "remat": False}
+_DEFAULTS: dict[str, Any] = {"dtype": "float32", "lora_rank": 0, "kl": 0.0, "remat": False}
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # cuDNN is left out: it builds a graph for each new length, and every decoded token brings one.
 _GENERATION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
