@@ -1,8 +1,14 @@
+import importlib.util
 import pathlib
+import shlex
+import types
 
+import jax
+import jaxlib
 import nbclient
 import nbformat
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 
 ROOT = pathlib.Path(__file__).parents[1]
 SHOWS = {"first_run": "image/png", "belief_entropy": "text/html", "kernels": "image/png", "memory_banks": "image/png"}
@@ -18,3 +24,19 @@ def test_a_notebook_runs_at_its_small_size(path, tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any(SHOWS[path.stem] in output.get("data", {}) for output in outputs)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebooks_install_keeps_the_jax_that_is_there(path, tmp_path, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "mmpo_jax" else find_spec(name))
+    monkeypatch.setattr("builtins.input", lambda question: "my wheel.whl")
+    monkeypatch.chdir(tmp_path)
+    magics = {}
+    shell = types.SimpleNamespace(run_line_magic=magics.__setitem__)
+    names = {"get_ipython": lambda: shell}
+    exec(TransformerManager().transform_cell(nbformat.read(path, 4).cells[1].source), names)
+    arguments = shlex.split(magics["pip"].format(**names))
+    constraints = pathlib.Path(arguments[arguments.index("--constraint") + 1])
+    assert constraints.read_text().split() == [f"jax=={jax.__version__}", f"jaxlib=={jaxlib.__version__}"]
+    assert arguments[-1] == "my wheel.whl"

@@ -81,6 +81,7 @@ def test_a_missing_extra_names_an_install_line_that_exists():
     source = "".join(path.read_text() for path in ROOT.glob("mmpo_jax/**/*.py"))
     assert set(re.findall(r'import_extra\("[\w.]+", "(\w+)"\)', source)) == extras.keys() - {
         "cuda",
+        "cuda12",
         "tpu",
         "bench",
         "dev",
