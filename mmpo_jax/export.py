@@ -13,9 +13,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workdir", required=True, metavar="DIR", help="the run")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="write a PEFT adapter, and not merged weights")
-    parser.add_argument("--dtype", default="float32", help="or bfloat16, which may round a small update away")
+    parser.add_argument(
+        "--dtype", default="float32", help="or bfloat16, which says how much of a LoRA update it rounds away"
+    )
     flags = parser.parse_args(argv)
     with cli.command():
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # leaves the accelerator to a run that may be using it
         from mmpo_jax.training import export
 
         print(export(flags.workdir, flags.out, adapter=flags.adapter, dtype=flags.dtype))

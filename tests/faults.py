@@ -141,8 +141,8 @@ FAULTS = {
     ),
     "an export lacks the LoRA update": (
         "models/saving.py",
-        "merge_lora(variables)",
-        "variables",
+        "(base + update)",
+        "base",
         "test_a_saved_model_keeps",
     ),
     "an export unties the head": (

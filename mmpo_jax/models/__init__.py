@@ -2,7 +2,7 @@
 
 from mmpo_jax.models.architecture import Architecture
 from mmpo_jax.models.decoder import Decoder
-from mmpo_jax.models.hub import load
+from mmpo_jax.models.loading import load
 from mmpo_jax.models.lora import init_lora, merge_lora
 from mmpo_jax.models.sentences import SentenceEncoder
 from mmpo_jax.models.sharding import make_mesh

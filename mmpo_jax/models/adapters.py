@@ -6,12 +6,15 @@ import json
 import pathlib
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 import safetensors.numpy
 
 from mmpo_jax.errors import UserError
 from mmpo_jax.models import hub
 from mmpo_jax.models.architecture import Architecture
+from mmpo_jax.models.decoder import Decoder
+from mmpo_jax.models.sharding import weight_shardings
 from mmpo_jax.models.weights import PROJECTIONS, Tree, describe, describe_lora
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -59,6 +62,12 @@ class Adapter:
                 raise UserError(f"{self.path} holds {key}, which is not supported. Merge the adapter into its model.")
             lora[name][layer] = tensor.astype(np.float32) * (self.scale if name.endswith("_b") else 1)
         return lora
+
+    def variables(self, model: Decoder, dtype: str) -> Tree:
+        """The base model's weights in `dtype` and the adapters in float32, on the model's mesh."""
+        lora = self.weights(model.architecture)
+        placed = jax.device_put(lora, weight_shardings(model.architecture, model.mesh, lora))
+        return hub.read_weights(self.base, model, dtype) | {"lora": placed}
 
 
 def open_adapter(folder: pathlib.Path) -> Adapter:

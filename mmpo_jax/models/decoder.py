@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from mmpo_jax.kernels import forest_attention
 from mmpo_jax.kernels.arrays import Array
 from mmpo_jax.models.architecture import Architecture
+from mmpo_jax.models.lora import all_adapters
 from mmpo_jax.models.rope import Rotation, rotate
 from mmpo_jax.models.sharding import AXES, BY_HEAD, BY_ROW, ROWS, constrain, like_weights, on_each_shard
 from mmpo_jax.models.weights import Tree, describe, initialise
@@ -85,7 +86,7 @@ def sharded_layer(
 
 def layer_weights(variables: Tree) -> Tree:
     """The layers' stacked weights, with their adapters if there are any."""
-    return {**variables["params"]["layers"], **variables.get("lora", {})}
+    return {**variables["params"]["layers"], **all_adapters(variables)}
 
 
 def unembedding(variables: Tree) -> Annotated[Array, "V W"]:

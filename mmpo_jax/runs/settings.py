@@ -1,10 +1,13 @@
 """The config and the backend with which a run, an exported folder or a plain model is used."""
 
 import json
+import math
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from mmpo_jax import hosts
 from mmpo_jax.config import Config, defaults
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
@@ -20,11 +23,45 @@ EXPORTED = ("seed", "model.dtype", "model.context", "task.chunk_tokens", "eval.t
 
 
 def run_config(workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """A run's own config, with its last checkpoint as the model and one device as the mesh."""
+    """A run's own config, with its last checkpoint as the model, and as much of its mesh as the devices here allow.
+
+    If `overrides` sets any size of the mesh, the other sizes are 1.
+    """
     folder = as_path(workdir)
+    overrides = overrides or {}
     config = Config(read_record(folder)["config"])
-    config.model.name, config.mesh = str(folder), defaults().mesh
-    return overridden(config, overrides or {})
+    config.model.name = str(folder)
+    trained_on = config.mesh.to_dict()
+    config.mesh = defaults().mesh
+    if trained_on != config.mesh.to_dict() and not any(key.startswith("mesh.") for key in overrides):
+        config.mesh.update(_mesh_here(folder, trained_on))
+    return overridden(config, overrides)
+
+
+def _mesh_here(folder: pathlib.Path, trained_on: Mapping[str, int]) -> dict[str, int]:
+    """The run's mesh if it fits. Else each size shrinks to a divisor, which divides the model as the size did."""
+    import jax  # the commands check their flags before JAX is imported
+
+    from mmpo_jax.runs.sources import run_base
+
+    devices = jax.device_count()
+    wanted = dict(trained_on)
+    # -1 took the devices that were left there. Those that are left here may not divide the model.
+    left = max(1, devices // abs(math.prod(wanted.values())))
+    if wanted["data"] == -1:
+        wanted["data"] = left
+    if wanted["fsdp"] == -1:
+        wanted["fsdp"] = math.gcd(left, run_base(folder).architecture.width)
+    if wanted["tensor"] == -1:
+        architecture = run_base(folder).architecture
+        wanted["tensor"] = math.gcd(left, architecture.kv_heads, architecture.mlp_width, architecture.vocabulary)
+    if math.prod(wanted.values()) > devices:
+        wanted["tensor"] = math.gcd(wanted["tensor"], devices)  # first, because it alone splits the weights in decode
+        wanted["fsdp"] = math.gcd(wanted["fsdp"], devices // wanted["tensor"])
+        wanted["data"] = math.gcd(wanted["data"], devices // (wanted["tensor"] * wanted["fsdp"]))
+    if hosts.count() > 1:  # several processes must use every device
+        wanted["data"] = devices // (wanted["tensor"] * wanted["fsdp"])
+    return wanted
 
 
 def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
@@ -36,7 +73,7 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
     if name == "tiny" or overrides.get("endpoint.url"):
         return overridden(config, overrides)
     if (as_path(name) / "run.json").exists():
-        config = run_config(name)
+        config = run_config(name, {key: value for key, value in overrides.items() if key.startswith("mesh.")})
     elif (path := hub.locate(name) / AGENT_FILE).exists():
         try:
             stored = json.loads(path.read_bytes())

@@ -12,10 +12,11 @@ import jax
 from mmpo_jax.config import Config
 from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import UserError
-from mmpo_jax.models import Architecture, Decoder, adapters, hub, init_lora, merge_lora
-from mmpo_jax.models.sharding import initialise_on, like_weights
+from mmpo_jax.models import Architecture, Decoder, adapters, hub
+from mmpo_jax.models.lora import all_adapters, freeze
+from mmpo_jax.models.sharding import initialise_on, on, weight_shardings
 from mmpo_jax.models.tokenizer import ChatTokenizer, load_tokenizer, tiny_tokenizer
-from mmpo_jax.models.weights import Tree, cast, describe
+from mmpo_jax.models.weights import Tree, Weight, cast, describe, describe_lora
 from mmpo_jax.runs import checkpoints
 from mmpo_jax.runs.files import as_path, in_bucket, resolved
 from mmpo_jax.runs.record import default_folder, read_record
@@ -31,7 +32,8 @@ class Source:
     architecture: Architecture
     chat: ChatTokenizer
     fingerprint: Callable[[], str]
-    weights: Callable[[Decoder, str], Tree]  # in the given dtype, on the model's mesh
+    # On the model's mesh: `params` in the given dtype and, if the model has adapters, `lora` in float32.
+    weights: Callable[[Decoder, str], Tree]
     pretrained: bool = False  # whether transformers can load `name` as it stands
     checkpoint: str = ""  # of a run: the one that was last when it was opened, whatever it saves later
 
@@ -107,15 +109,36 @@ def run_base(folder: pathlib.Path) -> Source:
     return open_source(config)
 
 
-def run_variables(checkpoint: pathlib.Path, base: Source, model: Decoder) -> Tree:
-    """The weights of a run's checkpoint in float32, with its adapters, if it has any, apart."""
-    record = read_record(folder := checkpoint.parents[1])
-    rank = record["config"]["model"]["lora_rank"]
-    if rank and base.fingerprint() != record["inputs"]["model.name"]["fingerprint"]:
+def run_variables(checkpoint: pathlib.Path, base: Source, model: Decoder, dtype: str = "float32") -> Tree:
+    """A checkpoint's weights in `dtype`. Its adapters, and any that its base had, stay apart in float32."""
+    if not read_record(checkpoint.parents[1])["config"]["model"]["lora_rank"]:
+        return _restore(checkpoint, {"params": describe(model.architecture)}, model, dtype)
+    own = run_adapters(checkpoint, base, model)
+    frozen = freeze(base.weights(model, dtype), dtype)
+    lora = all_adapters(frozen | {"lora": own})
+    placed = jax.device_put(lora, weight_shardings(model.architecture, model.mesh, lora))
+    return {"params": frozen["params"], "lora": placed}
+
+
+def run_adapters(checkpoint: pathlib.Path, base: Source, model: Decoder) -> Tree:
+    """The adapters that a LoRA run trained, in float32. The base's weights are not read."""
+    folder = checkpoint.parents[1]
+    record = read_record(folder)
+    if base.fingerprint() != record["inputs"]["model.name"]["fingerprint"]:
         raise UserError(f"The run {folder} adapts {base.name}, which has changed since. Put the old model back.")
-    variables = base.weights(model, "float32")
-    trained = {"lora": init_lora(jax.random.key(0), model.architecture, rank, model.mesh)} if rank else variables
-    return variables | checkpoints.restore(checkpoint, {"trained": trained})["trained"]
+    description = describe_lora(model.architecture, record["config"]["model"]["lora_rank"])
+    return _restore(checkpoint, {"lora": description}, model, "float32")["lora"]
+
+
+def _restore(checkpoint: pathlib.Path, description: Tree, model: Decoder, dtype: str) -> Tree:
+    """Reads the trained weights straight into their shards. They are cast on the host, as they are read."""
+
+    def wanted(weight: Weight) -> jax.ShapeDtypeStruct:
+        # A norm's scale is small, and training multiplies by it in float32 whatever the model's dtype.
+        own_dtype = "float32" if weight.hub_name.endswith("norm.weight") else dtype
+        return jax.ShapeDtypeStruct(weight.shape, own_dtype, sharding=on(model.mesh, *weight.axes))
+
+    return checkpoints.restore(checkpoint, {"trained": jax.tree.map(wanted, description)})["trained"]
 
 
 def _run(folder: pathlib.Path) -> Source:
@@ -130,15 +153,8 @@ def _run(folder: pathlib.Path) -> Source:
 def _adapter(folder: pathlib.Path) -> Source:
     adapter = adapters.open_adapter(folder)
     base = _checkpoint(adapter.base)
-
-    def variables(model: Decoder) -> Tree:
-        return base.weights(model, "float32") | {"lora": adapter.weights(model.architecture)}
-
-    return _derived(folder, base, f"{base.fingerprint()} {adapter.fingerprint()}".encode(), variables)
+    return _derived(folder, base, f"{base.fingerprint()} {adapter.fingerprint()}".encode(), adapter.variables)
 
 
-def _derived(folder: pathlib.Path, base: Source, state: bytes, variables: Callable[[Decoder], Tree]) -> Source:
-    def weights(model: Decoder, dtype: str) -> Tree:
-        return like_weights(model.architecture, model.mesh, cast(merge_lora(variables(model)), dtype))
-
+def _derived(folder: pathlib.Path, base: Source, state: bytes, weights: Callable[[Decoder, str], Tree]) -> Source:
     return Source(str(folder), base.architecture, base.chat, lambda: hashlib.sha256(state).hexdigest()[:16], weights)

@@ -2,28 +2,35 @@
 
 import os
 import pathlib
+import sys
 import tempfile
 
+import jax
 import safetensors
 
 from mmpo_jax.agents import Overwrite
 from mmpo_jax.errors import UserError
-from mmpo_jax.models import Decoder, adapters, hub, make_mesh, merge_lora
-from mmpo_jax.models.saving import save
+from mmpo_jax.models import Decoder, adapters, hub, make_mesh
+from mmpo_jax.models.saving import Rounding, save
 from mmpo_jax.models.weights import cast
 from mmpo_jax.runs import checkpoints, run_config
 from mmpo_jax.runs.files import as_path, write_json
 from mmpo_jax.runs.settings import AGENT_FILE, AGENT_FORMAT, EXPORTED
-from mmpo_jax.runs.sources import run_base, run_variables
+from mmpo_jax.runs.sources import run_adapters, run_base, run_variables
 
 
 def export(
     workdir: str | os.PathLike[str], out: str | os.PathLike[str], *, adapter: bool = False, dtype: str = "float32"
 ) -> pathlib.Path:
-    """Writes the last checkpoint, merged or as a PEFT adapter, with the agent's settings. `out` is whole or absent."""
+    """Writes the last checkpoint, merged or as a PEFT adapter, with the agent's settings. `out` is whole or absent.
+
+    It works in the host's memory. If merging into bfloat16 rounds the adapters' update, it says how much is left.
+    """
     if "://" in os.fspath(out):
         raise UserError(f"An export cannot be written to {out}. Give --out a local folder.")
-    config, folder, out = run_config(workdir), as_path(workdir), pathlib.Path(out).expanduser()
+    config = run_config(workdir, {"mesh.data": 1})
+    folder = as_path(workdir)
+    out = pathlib.Path(out).expanduser()
     hub.check_dtype(dtype)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Choose another --out.")
@@ -36,18 +43,45 @@ def export(
     if config.agent.name == "overwrite":  # written out, so that they outlive a change of our own prompts
         own = Overwrite(config)
         agent.update(memory_prompt=own.memory_prompt.text, answer_prompt=own.answer_prompt.text)
-    variables = run_variables(last, base, Decoder(base.architecture, make_mesh()))
+    host = _host_device()
+    model = Decoder(base.architecture, make_mesh(devices=[host]))
+    with jax.default_device(host):
+        if adapter:
+            variables = {"lora": cast(run_adapters(last, base, model), dtype)}
+        elif config.model.lora_rank:  # the adapters were trained on the base as the run's dtype rounds it
+            variables = run_variables(last, base, model, config.model.dtype)
+        else:
+            variables = run_variables(last, base, model, dtype)
+    rounding = Rounding()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
             (draft := pathlib.Path(scratch, "model")).mkdir()
             if adapter:
-                adapters.save_adapter(draft, base.architecture, cast(variables["lora"], dtype), base.name)
+                adapters.save_adapter(draft, base.architecture, variables["lora"], base.name)
                 base.chat.tokenizer.save_pretrained(draft)
             else:
-                save(draft, base.architecture, cast(merge_lora(variables), dtype), base.chat)
+                rounding = save(draft, base.architecture, variables, base.chat, dtype)
             write_json(draft / AGENT_FILE, {"format": AGENT_FORMAT, "agent": agent} | {k: config[k] for k in EXPORTED})
             draft.replace(out)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}. Mend that, or choose another --out.") from error
+    if dtype == "bfloat16" and rounding.update_squared:
+        print(_what_was_lost(rounding, can_export_adapter=base.pretrained), file=sys.stderr)
     return out
+
+
+def _host_device() -> jax.Device:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        return jax.local_devices()[0]
+
+
+def _what_was_lost(rounding: Rounding, *, can_export_adapter: bool) -> str:
+    remedy = "--adapter or --dtype=float32" if can_export_adapter else "--dtype=float32"
+    return (
+        f"note: merged into bfloat16, {rounding.surviving_share:.0%} of the adapters' update survives, "
+        f"{rounding.unchanged / rounding.weights:.0%} of the adapted weights stay as they were, and the rounding error "
+        f"is {rounding.relative_error:.0%} of the update's size. To keep all of it, export with {remedy}."
+    )

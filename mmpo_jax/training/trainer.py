@@ -9,7 +9,8 @@ import numpy as np
 
 from mmpo_jax.evaluation import heldout
 from mmpo_jax.evaluation.setup import Groups
-from mmpo_jax.models import init_lora
+from mmpo_jax.models import init_lora, merge_lora
+from mmpo_jax.models.lora import freeze
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout.engine import Engine
 from mmpo_jax.rollout.sampling import Sampling
@@ -27,12 +28,12 @@ class Trainer:
         config, model, algorithm = experiment.config, experiment.model, experiment.config.algorithm
         frozen: Tree = {}
         if config.model.lora_rank:
-            frozen = experiment.source.weights(model, model.dtype)
+            frozen = freeze(experiment.source.weights(model, model.dtype), model.dtype)
             trained = {
                 "lora": init_lora(jax.random.key(config.seed), model.architecture, config.model.lora_rank, model.mesh)
             }
         else:
-            trained = experiment.source.weights(model, "float32")
+            trained = merge_lora(experiment.source.weights(model, "float32"))
         objective, optimizer = Objective.from_config(config), Optimizer.from_config(config)
         row_tokens = config.learner.row_tokens
         self._supervised = Learner(model, frozen, Objective(supervised=True), optimizer, row_tokens)

@@ -1,0 +1,27 @@
+"""Opens a transformers checkpoint or a PEFT adapter as a Flax module and its variables."""
+
+import os
+import pathlib
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from mmpo_jax.models import adapters, hub
+from mmpo_jax.models.decoder import Decoder
+from mmpo_jax.models.sharding import make_mesh
+from mmpo_jax.models.weights import Tree
+
+
+def load(name: str | os.PathLike[str], dtype: str = "float32", *, mesh: Mesh | None = None) -> tuple[Decoder, Tree]:
+    """The model that a Hub name or a folder holds, and its parameters in `dtype`.
+
+    A PEFT folder gives its base model's parameters, and its adapters in float32 in the `lora` collection.
+    """
+    folder = pathlib.Path(name).expanduser()
+    if not (folder / adapters.CONFIG).exists():
+        return hub.load(name, dtype, mesh=mesh)
+    dtype = jnp.dtype(dtype).name
+    hub.check_dtype(dtype)
+    adapter = adapters.open_adapter(folder)
+    model = Decoder(hub.read_architecture(adapter.base), mesh or make_mesh(), dtype)
+    return model, adapter.variables(model, dtype)
