@@ -11,8 +11,8 @@ from typing import Any
 ROOT = pathlib.Path(__file__).parents[1]
 HAS_GPU = shutil.which("nvidia-smi") is not None
 _PACKAGES = {
-    "trl": ["torch==2.13.0", "trl==1.20.0"],
-    "tunix": ["google-tunix==0.1.7", "jax[cuda12]" if HAS_GPU else "jax"],
+    "trl": ["torch==2.13.0", "trl==1.20.0", "peft"],
+    "tunix": ["google-tunix==0.1.7", "jax[cuda13]" if HAS_GPU else "jax"],
 }
 
 

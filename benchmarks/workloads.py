@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmpo_jax.config import Config, defaults
+from mmpo_jax.config.loading import overridden
 from mmpo_jax.rollout import Agent, Call, Episode, Message, Steps, system, user
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.runner import run_episodes
@@ -43,18 +44,19 @@ WORKLOADS = {
 }
 
 
-def experiment(workload: Workload, model: str = MODEL) -> Experiment:
+def experiment(workload: Workload, model: str = MODEL, overrides: Mapping[str, Any] | None = None) -> Experiment:
     """All weights in float32, AdamW and no KL term. There are no stop ids, so every reply takes its whole budget."""
     config = defaults()
     config.model.name = model
     config.task.update(name=f"{__name__}:RandomWords", reward="noise", headline="noise", options=vars(workload))
+    config.task.chunk_tokens = workload.prompt_tokens
     config.agent.update(name="overwrite" if workload.chunks else f"{__name__}:single_call", layout=workload.layout)
     config.agent.update(memory_tokens=workload.sampled_tokens, answer_tokens=16, system_prompt="You keep notes.")
     config.algorithm.update(name=workload.algorithm, problems=workload.problems, group_size=workload.rollouts)
     config.algorithm.update(kl=0.0, probe_tokens=16)
     config.learner.row_tokens = 4096
     config.eval.problems = 1
-    built = build(config)
+    built = build(overridden(config, overrides or {}))
     built.codec.end_of_turn  # noqa: B018 (cached while there still are stop ids)
     built.codec.stop_ids = frozenset()
     return built
@@ -100,7 +102,8 @@ class RandomWords(Task):
         return Reading(id=str(index), question=question, chunks=tuple(text(length) for _ in range(chunks)))
 
     def score(self, episode: Episode) -> Mapping[str, float]:
-        return {"noise": zlib.crc32(episode.answer.encode()) / 2**32}
+        sampled = b"".join(call.ids.tobytes() for call in episode.calls)
+        return {"noise": zlib.crc32(sampled) / 2**32}
 
 
 def _messages(text: str) -> list[Message]:

@@ -66,7 +66,7 @@ def _one_gpu(config: Config) -> None:
     config.task.update(documents=100, chunk_tokens=5000)
     config.agent.update(memory_tokens=1024, answer_tokens=256)
     config.algorithm.update(importance_cap=2.0)
-    config.rollout.max_rows = 32
+    config.rollout.max_rows = 128
     config.learner.update(learning_rate=1e-5, warmup_steps=10, row_tokens=16384)
 
 

@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 __all__ = [
     "agents",
     "banks",
+    "checkup",
     "config",
     "data",
     "errors",

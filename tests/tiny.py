@@ -1,9 +1,11 @@
 """The tiny model and its configs, shared by the tests."""
 
 import functools
+import math
 
 import jax
 import numpy as np
+import pytest
 
 from mmpo_jax.config import defaults, load_config
 from mmpo_jax.models import Decoder, init_lora, make_mesh
@@ -15,6 +17,8 @@ from mmpo_jax.runs.sources import open_source
 
 @functools.cache
 def model(mesh=(1, 1, 1), lora=False, **options):
+    if math.prod(mesh) > jax.device_count():
+        pytest.skip(f"this accelerator has fewer than {math.prod(mesh)} devices")
     config = defaults()
     config.model.tiny.width = 32
     source = open_source(config)

@@ -30,6 +30,7 @@ _DEFAULTS = {
         "lora_rank": 0,
         "remat": False,
         "attention": "auto",
+        "matmul_precision": "default",
         "context": 0,
         "tiny": {"layers": 2, "width": 64, "heads": 4, "kv_heads": 2},
     },
@@ -93,6 +94,7 @@ _DEFAULTS = {
         "dual_clip": 3.0,
         "kl": 0.001,
         "importance_cap": 0.0,
+        "auto_importance": True,
     },
     "rollout": {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "max_rows": 64, "act_seconds": 60.0},
     "learner": {
@@ -101,6 +103,7 @@ _DEFAULTS = {
         "weight_decay": 0.01,
         "clip_norm": 1.0,
         "row_tokens": 2048,
+        "tensor": 0,
         "max_skipped": 3,
     },
     "warm_start": {"steps": 0, "problems": 8, "learning_rate": 1e-5, "transcripts": ""},
@@ -129,7 +132,8 @@ _CHOICES = {
     "agent.calls": ("auto", "json", "brackets", "letters", "plain"),
     "agent.pruning": ("learned", "none", "window", "scheduled"),
     "algorithm.name": ("mmpo", "grpo", "memagent", "dcpo"),
-    "model.attention": ("auto", "portable", "pallas"),
+    "model.attention": ("auto", "portable", "dense", "cudnn", "pallas"),
+    "model.matmul_precision": ("default", "highest"),
     "model.dtype": ("float32", "bfloat16"),
     "task.source": ("hotpotqa", "generated"),
 }

@@ -10,7 +10,9 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation.setup import Groups, Setup
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.rollout import Episode, Problem, Steps
+from mmpo_jax.rollout.blocks import Workload
 from mmpo_jax.rollout.runner import Backend
+from mmpo_jax.runs.sizing import heldout_workload
 from mmpo_jax.scoring import normalise
 from mmpo_jax.tasks import Reading
 
@@ -77,6 +79,13 @@ def batch_size(setup: Setup, method: str, example: Problem) -> int:
     chunks = len(example.chunks) if isinstance(example, Reading) else 1
     rows_each = {"best_of_n": setup.config.eval.samples, "full_context": max(chunks, 1)}.get(method, 1)
     return max(1, setup.config.rollout.max_rows // rows_each) * row_shards(setup.model.mesh)
+
+
+def workload(setup: Setup, method: str, batch: int) -> Workload:
+    """The largest round of a method, in batches of `batch` problems."""
+    config = setup.config
+    problems = min(batch, config.eval.problems, setup.task.size("eval"))
+    return heldout_workload(config, problems, config.eval.samples if method == "best_of_n" else 1)
 
 
 def play(setup: Setup, method: str, backend: Backend, problems: Sequence[Problem], first: int) -> Groups:

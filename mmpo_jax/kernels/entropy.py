@@ -1,15 +1,19 @@
 """Entropies and log-probabilities over a vocabulary."""
 
 import functools
-from collections.abc import Hashable
-from typing import Annotated, Any
+import math
+from collections.abc import Callable, Hashable
+from typing import Annotated, Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from mmpo_jax.kernels.arrays import MASKED, Array, vary_alike
+
+_TILES = 8
 
 
 def token_entropy(logits: Annotated[Array, "... V"]) -> Annotated[Array, "..."]:
@@ -43,11 +47,17 @@ def logprobs_and_entropy(
     *,
     chunk_size: int = 2048,
     axis_name: Hashable | None = None,
+    needed: Annotated[Array, "N"] | None = None,
+    dtype: str = "float32",
 ) -> tuple[Annotated[Array, "N"], Annotated[Array, "N"]]:
     """Each target's log-probability, and the entropy, under `softmax(hidden @ unembed.T / temperature)`.
 
     The vocabulary is visited `chunk_size` entries at a time, forward and backward, so no `[N, V]` array exists.
-    With `axis_name`, `unembed` is this device's equal part of a vocabulary that is split over that axis, in order.
+
+    Args:
+        axis_name: if given, `unembed` is this device's equal part of a vocabulary that is split over that axis.
+        needed: if given, each eighth of the N entries in which none is needed is skipped. Its results mean nothing.
+        dtype: of the products' operands. They add up in float32.
 
     >>> logprob, entropy = logprobs_and_entropy(jnp.zeros((1, 3)), jnp.ones((4, 3)), jnp.array([2]))
     >>> round(float(logprob[0]), 4), round(float(entropy[0]), 4)
@@ -56,33 +66,49 @@ def logprobs_and_entropy(
     hidden, unembed, targets = jnp.asarray(hidden, jnp.float32), jnp.asarray(unembed), jnp.asarray(targets, jnp.int32)
     chex.assert_rank([hidden, unembed, targets], [2, 2, 1])
     chex.assert_shape(hidden, (targets.shape[0], unembed.shape[1]))
-    chunk_size = min(chunk_size, -(-unembed.shape[0] // 2))
+    settings = _Settings(min(chunk_size, -(-unembed.shape[0] // 2)), dtype)
+    tiles = jnp.ones(1, bool) if needed is None else jnp.reshape(needed, (math.gcd(len(needed), _TILES), -1)).any(-1)
+
+    def chunked(targets: Array) -> tuple[Array, Array, Array]:
+        return _chunked(settings, *vary_alike(hidden / temperature, unembed, targets, tiles))
+
     if axis_name is None:
-        return _chunked(chunk_size, *vary_alike(hidden / temperature, unembed, targets))[:2]
+        return chunked(targets)[:2]
     targets -= lax.axis_index(axis_name) * len(unembed)
     here = (targets >= 0) & (targets < len(unembed))
-    logprob, entropy, log_total = _chunked(chunk_size, *vary_alike(hidden / temperature, unembed, here * targets))
+    logprob, entropy, log_total = chunked(here * targets)
     # The parts are joined outside the custom gradient, since pmap and shard_map transpose a sum differently.
     below = log_total - lax.pmax(lax.stop_gradient(log_total), axis_name)
     log_share = below - jnp.log(lax.psum(jnp.exp(below), axis_name))
     return lax.psum((here * (logprob + log_share), jnp.exp(log_share) * (entropy - log_share)), axis_name)
 
 
+class _Settings(NamedTuple):
+    size: int  # of a chunk
+    dtype: str
+
+    def product(self, left: Array, right: Array) -> Array:
+        return jnp.matmul(left.astype(self.dtype), right.astype(self.dtype), preferred_element_type=jnp.float32)
+
+
 def _chunk(
-    index: Array, size: int, hidden: Annotated[Array, "N D"], unembed: Annotated[Array, "V D"]
+    index: Array, settings: _Settings, hidden: Annotated[Array, "N D"], unembed: Annotated[Array, "V D"]
 ) -> tuple[Annotated[Array, "C"], Annotated[Array, "C D"], Annotated[Array, "N C"]]:
     """One chunk's token ids, weights and logits. The last chunk overlaps the one before; the overlap is masked."""
+    size = settings.size
     start = jnp.minimum(index * size, unembed.shape[0] - size)
     ids = start + jnp.arange(size)
-    weights = lax.dynamic_slice_in_dim(unembed, start, size).astype(jnp.float32)
-    return ids, weights, jnp.where(ids >= index * size, hidden @ weights.T, MASKED)
+    weights = lax.dynamic_slice_in_dim(unembed, start, size)
+    return ids, weights, jnp.where(ids >= index * size, settings.product(hidden, weights.T), MASKED)
 
 
-def _forward(size: int, hidden: Array, unembed: Array, targets: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+def _forward(settings: _Settings, unembed: Array, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
+    size = settings.size
+
     def add_chunk(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         # `moment` is sum(exp(x - peak) * (x - peak)): centring on the peak keeps small entropies accurate.
         peak, mass, moment, picked = carry
-        ids, _, logits = _chunk(index, size, hidden, unembed)
+        ids, _, logits = _chunk(index, settings, hidden, unembed)
         new_peak = jnp.maximum(peak, logits.max(-1))
         decay, centred = jnp.exp(peak - new_peak), logits - new_peak[:, None]
         weight = jnp.exp(centred)
@@ -94,34 +120,74 @@ def _forward(size: int, hidden: Array, unembed: Array, targets: Array) -> tuple[
     chunks = -(-unembed.shape[0] // size)
     peak, mass, moment, picked = lax.fori_loop(0, chunks, add_chunk, (zero + MASKED, zero, zero, zero))
     log_mass = jnp.log(mass)
-    entropy = log_mass - moment / mass
-    log_total = peak + log_mass
-    return (picked - peak - log_mass, entropy, log_total), (hidden, unembed, targets, log_total, entropy)
+    return picked - peak - log_mass, log_mass - moment / mass, peak + log_mass
 
 
-def _backward(size: int, saved: tuple[Array, ...], cotangents: tuple[Array, ...]) -> tuple[Array, Array, None]:
-    hidden, unembed, targets, log_total, entropy = saved
-    d_logprob, d_entropy, d_total = (cotangent[:, None] for cotangent in cotangents)
+def _backward(
+    settings: _Settings, unembed: Array, d_unembed: Array | None, hidden: Array, targets: Array, *columns: Array
+) -> tuple[Array | None, Array]:
+    """Adds to `d_unembed`, unless that is None, and gives the gradient of `hidden`."""
+    size = settings.size
+    entropy, log_total, d_logprob, d_entropy, d_total = (column[:, None] for column in columns)
 
-    def add_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        d_hidden, d_unembed = carry
-        ids, weights, logits = _chunk(index, size, hidden, unembed)
-        logprobs = logits - log_total[:, None]
+    def add_chunk(index: Array, carry: tuple[Array | None, Array]) -> tuple[Array | None, Array]:
+        d_unembed, d_hidden = carry
+        ids, weights, logits = _chunk(index, settings, hidden, unembed)
+        logprobs = logits - log_total
         probs = jnp.exp(logprobs)
         is_target = (ids == targets[:, None]) & (ids >= index * size)
-        d_logits = d_logprob * (is_target - probs) + probs * (d_total - d_entropy * (logprobs + entropy[:, None]))
-        d_weights = lax.dynamic_slice_in_dim(d_unembed, ids[0], size) + (d_logits.T @ hidden).astype(unembed.dtype)
-        return d_hidden + d_logits @ weights, lax.dynamic_update_slice_in_dim(d_unembed, d_weights, ids[0], 0)
+        d_logits = d_logprob * (is_target - probs) + probs * (d_total - d_entropy * (logprobs + entropy))
+        if d_unembed is not None:
+            d_weights = settings.product(d_logits.T, hidden).astype(unembed.dtype)
+            d_weights += lax.dynamic_slice_in_dim(d_unembed, ids[0], size)
+            d_unembed = lax.dynamic_update_slice_in_dim(d_unembed, d_weights, ids[0], 0)
+        return d_unembed, d_hidden + settings.product(d_logits, weights)
 
-    chunks = -(-unembed.shape[0] // size)
-    d_hidden, d_unembed = lax.fori_loop(0, chunks, add_chunk, (jnp.zeros_like(hidden), jnp.zeros_like(unembed)))
-    return d_hidden, d_unembed, None
+    return lax.fori_loop(0, -(-unembed.shape[0] // size), add_chunk, (d_unembed, jnp.zeros_like(hidden)))
+
+
+def _over_tiles(
+    tiles: Annotated[Array, "M"], run: Callable[..., Any], skip: Callable[..., Any], carry: Any, *arrays: Array
+) -> tuple[Any, Any]:
+    """Scans over M equal parts of the arrays, with `run` where `tiles` is true and `skip` elsewhere."""
+    if len(tiles) == 1:
+        return run(carry, *arrays)
+    parts = [array.reshape(len(tiles), -1, *array.shape[1:]) for array in arrays]
+    carry, results = lax.scan(lambda carry, x: lax.cond(x[0], run, skip, carry, *x[1]), carry, (tiles, parts))
+    return carry, jax.tree.map(lambda result: lax.collapse(result, 0, 2), results)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(size: int, hidden: Array, unembed: Array, targets: Array) -> Any:
+def _chunked(settings: _Settings, hidden: Array, unembed: Array, targets: Array, tiles: Array) -> Any:
     """The targets' log-probabilities, the entropies, and the logits' log-sum-exp."""
-    return _forward(size, hidden, unembed, targets)[0]
+
+    def run(_: None, hidden: Array, targets: Array) -> tuple[None, tuple[Array, ...]]:
+        return None, _forward(settings, unembed, hidden, targets)
+
+    def skip(_: None, hidden: Array, targets: Array) -> tuple[None, tuple[Array, ...]]:
+        return None, (jnp.zeros_like(targets, jnp.float32),) * 3
+
+    return _over_tiles(tiles, run, skip, None, hidden, targets)[1]
 
 
-_chunked.defvjp(_forward, _backward)
+def _chunked_and_save(settings: _Settings, *inputs: Any) -> tuple[Any, tuple[Any, ...]]:
+    hidden, unembed, targets, tiles = (primal.value for primal in inputs)
+    logprob, entropy, log_total = _chunked(settings, hidden, unembed, targets, tiles)
+    trained = unembed if inputs[1].perturbed else None  # a frozen head's gradient would be a third of the work
+    return (logprob, entropy, log_total), (unembed, trained, tiles, hidden, targets, entropy, log_total)
+
+
+def _gradients(settings: _Settings, saved: tuple[Any, ...], cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
+    unembed, trained, tiles, *arrays = saved
+    for cotangent in cotangents:
+        arrays.append(jnp.zeros_like(arrays[-1]) if isinstance(cotangent, SymbolicZero) else cotangent)
+
+    def skip(d_unembed: Array | None, hidden: Array, *_: Array) -> tuple[Array | None, Array]:
+        return d_unembed, jnp.zeros_like(hidden)
+
+    run = functools.partial(_backward, settings, unembed)
+    d_unembed, d_hidden = _over_tiles(tiles, run, skip, jax.tree.map(jnp.zeros_like, trained), *arrays)
+    return d_hidden, d_unembed, None, None
+
+
+_chunked.defvjp(_chunked_and_save, _gradients, symbolic_zeros=True)

@@ -1,8 +1,9 @@
-"""The forward pass. Training, prefill and decode share `layer` and differ only in how they attend."""
+"""The forward pass. Training, prefill and decode share the layer stack, and differ only in how they attend."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, cast
 
 import flax.linen as nn
 import jax
@@ -11,25 +12,24 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from mmpo_jax.kernels import forest_attention
+from mmpo_jax.kernels import choosing, forest_attention
 from mmpo_jax.kernels.arrays import Array
 from mmpo_jax.models.architecture import Architecture
 from mmpo_jax.models.lora import all_adapters
+from mmpo_jax.models.products import Linear, adapted, linear
 from mmpo_jax.models.rope import Rotation, rotate
 from mmpo_jax.models.sharding import AXES, BY_HEAD, BY_ROW, ROWS, constrain, like_weights, on_each_shard
 from mmpo_jax.models.weights import Tree, describe, initialise
 
 # (queries [..., H, D], keys [..., K, D], values [..., K, D]) -> (output [..., H, D], whatever the caller keeps)
 Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
+KeysAndValues = tuple[Annotated[Array, "... T K D"], Annotated[Array, "... T K D"]]
+_Program = TypeVar("_Program", bound=Callable[..., Any])
 
 
 def rms_norm(x: Annotated[Array, "... D"], scale: Annotated[Array, "D"], epsilon: float) -> Annotated[Array, "... D"]:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon) * scale).astype(x.dtype)
-
-
-def linear(x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"]) -> Annotated[Array, "N O"]:
-    return jnp.einsum("ni,oi->no", x, matrix.astype(x.dtype))
 
 
 def layer(
@@ -38,14 +38,15 @@ def layer(
     x: Annotated[Array, "N W"],
     rotation: Rotation,
     attend: Attend,
-    linear: Callable[[Array, Array], Array] = linear,
+    linear: Linear = linear,
 ) -> tuple[Annotated[Array, "N W"], Any]:
     """One transformer layer over N tokens."""
 
     def project(name: str, x: Annotated[Array, "N I"]) -> Annotated[Array, "N O"]:
-        y = linear(x, weights[name])
         if f"{name}_a" in weights:
-            y += linear(linear(x, weights[f"{name}_a"]), weights[f"{name}_b"])
+            y = adapted(linear, x, weights[name], weights[f"{name}_a"], weights[f"{name}_b"])
+        else:
+            y = linear(x, weights[name])
         if f"{name}_bias" in weights:
             y += weights[f"{name}_bias"].astype(x.dtype)
         return checkpoint_name(y, "projection")
@@ -63,25 +64,72 @@ def layer(
     return x, kept
 
 
-def sharded_layer(
-    architecture: Architecture,
-    mesh: Mesh,
+def run_layers(
+    step: Callable[[Array, Tree, Any], tuple[Array, Any]], x: Array, layers: Tree | list[Tree], states: Any = None
+) -> tuple[Array, Any]:
+    """The layer stack. `step(x, weights, state)` gives the next `x` and the layer's new state, such as its cache.
+
+    Stacked weights are scanned, which compiles one layer but copies each one's weights. A list is run in turn.
+    """
+    if not isinstance(layers, list):
+        return jax.lax.scan(lambda x, each: step(x, *each), x, (layers, states))
+    new_states = []
+    for weights, state in zip(layers, states or [None] * len(layers), strict=True):
+        x, state = step(x, weights, state)
+        new_states.append(state)
+    return x, new_states
+
+
+def forest_layer(
+    model: "Decoder",
     weights: Tree,
-    x: Annotated[Array, "N W"],
+    x: Annotated[Array, "BF W"],
     rotation: Rotation,
-    attend: Attend,
-) -> tuple[Annotated[Array, "N W"], Any]:
-    """Gathers the weights and pins the tokens to their shard. Left to choose, the compiler does the reverse."""
-    if mesh.size == 1:
-        return layer(architecture, weights, x, rotation, attend)
+    subtree_end: Annotated[Array, "B T"],
+    slots: Annotated[Array, "B F"] | None = None,
+    known: KeysAndValues | None = None,
+) -> tuple[Annotated[Array, "BF W"], KeysAndValues]:
+    """One layer over B forests, and their keys and values.
 
-    def pinned(x: Array, matrix: Array) -> Array:
+    To extend a cache, `x` holds only the tokens at `slots`, and the others' keys and values are `known`.
+    A slot past the end is padding.
+    """
+    mesh = model.mesh
+    kernel = model.kernel("forest")
+
+    def attend_row(q: Array, new: KeysAndValues, ends: Array, slots: Array | None, known: Any) -> tuple[Array, Any]:
+        if slots is None:
+            return forest_attention(q, *new, ends, kernel=kernel), new
+        k, v = (old.at[slots].set(fresh, mode="drop") for old, fresh in zip(known, new, strict=True))
+        return forest_attention(q, k, v, ends, query_slots=jnp.minimum(slots, len(ends) - 1), kernel=kernel), (k, v)
+
+    inputs = BY_HEAD, BY_HEAD, BY_ROW, BY_ROW, BY_HEAD
+    # cuDNN does not say over which devices its results vary.
+    attend_rows = on_each_shard(mesh, jax.vmap(attend_row), inputs, BY_HEAD, check=kernel != "cudnn")
+
+    def attend(q: Array, k: Array, v: Array) -> tuple[Array, KeysAndValues]:
+        q, k, v = (array.reshape(len(subtree_end), -1, *array.shape[1:]) for array in (q, k, v))
+        return attend_rows(q, (k, v), subtree_end, slots, known)
+
+    def pinned(x: Array, matrix: Array, *, wide: bool = False) -> Array:
+        """Keeps the tokens on their shard. Left to choose, the compiler moves them and not the weights."""
         by_row = P(ROWS, P.UNCONSTRAINED)
-        return constrain(mesh, by_row, linear(constrain(mesh, by_row, x), matrix))
+        return constrain(mesh, by_row, linear(constrain(mesh, by_row, x), matrix, wide=wide))
 
-    narrow = {name: weight.astype(x.dtype) if weight.ndim == 2 else weight for name, weight in weights.items()}
-    gathered = like_weights(architecture, mesh, like_weights(architecture, mesh, narrow), whole_over="fsdp")
-    return layer(architecture, gathered, x, rotation, attend, pinned)
+    x, keys_and_values = layer(model.architecture, weights, x, rotation, attend, pinned)
+    return constrain(mesh, P(AXES), x), keys_and_values  # what is stored for the backward pass is split every way
+
+
+def at_model_precision(program: _Program) -> _Program:
+    """Traces a function of a model, its backward pass too, with that model's precision of float32 products."""
+
+    @functools.wraps(program)
+    def wrapped(model: "Decoder", *args: Any, **kwargs: Any) -> Any:
+        default = model.precision == "default"
+        with contextlib.nullcontext() if default else jax.default_matmul_precision(model.precision):
+            return program(model, *args, **kwargs)
+
+    return cast(_Program, wrapped)
 
 
 def layer_weights(variables: Tree) -> Tree:
@@ -110,12 +158,32 @@ class Decoder(nn.Module):
     mesh: Mesh
     dtype: str = "float32"
     remat: bool = False  # recompute each layer in the backward pass instead of storing its products
-    attention: str = "auto"  # or portable, or pallas
+    attention: str = "auto"  # or portable, dense, cudnn or pallas
     compiled_for: str = ""  # a platform other than the mesh's own
+    capability: float = 9.0  # of the GPU that it is compiled for
+    precision: str = "default"  # or highest, for true float32 products on an accelerator
 
     @property
     def platform(self) -> str:
         return self.compiled_for or self.mesh.devices.flat[0].platform
+
+    @property
+    def chip(self) -> choosing.Chip:
+        if self.compiled_for:
+            return choosing.Chip(self.compiled_for, self.capability, present=False)
+        return choosing.chip_of(self.mesh.devices.flat[0])
+
+    @property
+    def heads(self) -> choosing.Heads:
+        """Of one device."""
+        a, ways = self.architecture, self.mesh.shape["tensor"]
+        return choosing.Heads(a.heads // ways, a.kv_heads // ways, a.head_width, self.dtype)
+
+    @nn.nowrap
+    def kernel(self, use: str) -> str:
+        """The kernel of `forest` attention, or of decode's `cached` attention."""
+        preferred = {"auto": "", "pallas": self.platform}.get(self.attention, self.attention)
+        return choosing.choose(use, self.chip, self.heads, preferred)
 
     def setup(self) -> None:
         self.weights = {
@@ -139,18 +207,9 @@ class Decoder(nn.Module):
         """The final hidden states of B forests, and every layer's keys and values."""
         architecture, mesh = self.architecture, self.mesh
         rotation = architecture.rope.rotation(positions.ravel(), architecture.head_width)
-        # The GPU's kernel has never been compiled for a card, so it must be asked for.
-        pallas = self.attention == "pallas" or (self.attention == "auto" and self.platform == "tpu")
-        one_row = functools.partial(forest_attention, kernel=self.platform if pallas else "portable")
-        attention = on_each_shard(mesh, jax.vmap(one_row), (BY_HEAD, BY_HEAD, BY_HEAD, BY_ROW), BY_HEAD)
 
-        def attend(q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, Array]]:
-            q, k, v = (array.reshape(*tokens.shape, *array.shape[1:]) for array in (q, k, v))
-            return attention(q, k, v, subtree_end), (k, v)
-
-        def step(x: Array, weights: Tree) -> tuple[Array, tuple[Array, Array]]:
-            x, kept = sharded_layer(architecture, mesh, weights, x, rotation, attend)
-            return constrain(mesh, P(AXES), x), kept  # what is stored for the backward pass is split every way
+        def step(x: Array, weights: Tree, _: None) -> tuple[Array, KeysAndValues]:
+            return forest_layer(self, _gathered(self, weights), x, rotation, subtree_end)
 
         x = constrain(
             mesh, P(AXES), embed(mesh, self.weights["embed"], tokens).reshape(tokens.size, -1).astype(self.dtype)
@@ -160,6 +219,15 @@ class Decoder(nn.Module):
         stored = jax.checkpoint_policies.save_only_these_names(
             *([] if self.remat else ["projection", "forest_attention"])
         )
-        x, keys_and_values = jax.lax.scan(jax.checkpoint(step, prevent_cse=False, policy=stored), x, stacked)
+        x, keys_and_values = run_layers(jax.checkpoint(step, prevent_cse=False, policy=stored), x, stacked)
         hidden = rms_norm(x, self.weights["final_norm"], architecture.norm_epsilon)
         return hidden.reshape(*tokens.shape, -1), keys_and_values
+
+
+def _gathered(model: Decoder, weights: Tree) -> Tree:
+    """One layer's weights, cast where they lie and then made whole over `fsdp`."""
+    architecture, mesh = model.architecture, model.mesh
+    if mesh.size == 1:
+        return weights
+    narrow = {name: weight.astype(model.dtype) if weight.ndim == 2 else weight for name, weight in weights.items()}
+    return like_weights(architecture, mesh, like_weights(architecture, mesh, narrow), whole_over="fsdp")

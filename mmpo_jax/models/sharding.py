@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
 from mmpo_jax.kernels.arrays import Array
 from mmpo_jax.models.architecture import Architecture
-from mmpo_jax.models.weights import Tree, describe, describe_lora, initialise
+from mmpo_jax.models.weights import Tree, cast, describe, describe_lora, initialise
 
 ROWS = ("data", "fsdp")  # the axes that split a batch
 AXES = (*ROWS, "tensor")
@@ -64,9 +64,31 @@ def constrain(mesh: Mesh, spec: P, tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, spec)) if mesh.size > 1 else tree
 
 
-def on_each_shard(mesh: Mesh, function: Callable[..., Any], inputs: tuple[P, ...], outputs: Any) -> Callable[..., Any]:
+def spread(mesh: Mesh, tree: Any) -> Any:
+    """Sends each shard its own rows of host arrays that every host has."""
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, on(mesh, ROWS), x.__getitem__), tree)
+
+
+def on_each_shard(
+    mesh: Mesh, function: Callable[..., Any], inputs: tuple[P, ...], outputs: Any, *, check: bool = True
+) -> Callable[..., Any]:
     """Runs `function` on each device's own part, where the compiler would gather the whole."""
-    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs) if mesh.size > 1 else function
+    if mesh.size == 1:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=check)
+
+
+def resplit(mesh: Mesh, tensor: int) -> Mesh:
+    """The same devices in the same order, with `tensor` of them on that axis and the others moved to `fsdp`."""
+    devices = mesh.shape["fsdp"] * mesh.shape["tensor"]
+    if devices % tensor:
+        raise UserError(
+            f"learner.tensor={tensor} does not divide mesh.fsdp times mesh.tensor ({devices}). Use a divisor."
+        )
+    sizes = mesh.shape["data"], devices // tensor, tensor
+    if isinstance(mesh, AbstractMesh):
+        return mesh.update(axis_sizes=sizes)
+    return Mesh(mesh.devices.reshape(sizes), AXES, mesh.axis_types)
 
 
 def weight_shardings(architecture: Architecture, mesh: Mesh, tree: Any, *, whole_over: str = "") -> Any:
@@ -90,9 +112,11 @@ def like_weights(architecture: Architecture, mesh: Mesh, tree: Any, *, whole_ove
     return jax.lax.with_sharding_constraint(tree, weight_shardings(architecture, mesh, tree, whole_over=whole_over))
 
 
-def initialise_on(architecture: Architecture, mesh: Mesh, key: Array, description: Tree) -> Tree:
+def initialise_on(
+    architecture: Architecture, mesh: Mesh, key: Array, description: Tree, dtype: str = "float32"
+) -> Tree:
     """Draws initial values straight into their shards. They are the same on every mesh."""
-    return jax.jit(lambda key: like_weights(architecture, mesh, initialise(key, description)))(key)
+    return jax.jit(lambda key: like_weights(architecture, mesh, cast(initialise(key, description), dtype)))(key)
 
 
 def check_divisible(architecture: Architecture, mesh: Mesh) -> None:

@@ -1,26 +1,29 @@
 """What follows from shapes alone: a floor for the time of a step, and working memory where no compiler says."""
 
-import math
-
-import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from mmpo_jax.config import Config
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import describe
 from mmpo_jax.planning.hardware import Chip
-from mmpo_jax.planning.programs import Arrays, bytes_on_a_chip, row_length
-from mmpo_jax.planning.workload import Workload
+from mmpo_jax.planning.programs import Arrays, arrays, bytes_on_a_chip, programs
+from mmpo_jax.rollout.blocks import Workload
+from mmpo_jax.rollout.cache import slot_bytes
+from mmpo_jax.rollout.weights import head
+from mmpo_jax.runs.policy import learner_model
+from mmpo_jax.runs.sizing import layer_bytes, parameters, projection_width, row_length
 
 
 def floor_seconds(config: Config, model: Decoder, work: Workload, held: Arrays, chip: Chip) -> dict[str, float]:
     """The layers' products at the chip's peak, and decode's reads at its bandwidth, if every reply uses its budget."""
-    weights = sum(math.prod(weight.shape) for weight in jax.tree.leaves(describe(model.architecture)["layers"]))
+    weights = parameters(describe(model.architecture)["layers"])
     forward = 2 * weights / chip.flops / model.mesh.size  # for a token
-    pool = work.pool(config.rollout.max_rows, row_shards(model.mesh))
+    pool = held.pool
     waves = -(-work.groups * -(-work.group_size // pool.rows) // pool.blocks)
-    read = bytes_on_a_chip((held.copy["layers"], held.copy["head"], held.caches)) / chip.bandwidth
+    in_use = pool.blocks // row_shards(model.mesh) * (work.shared + pool.rows * (work.own + work.reply // 2))
+    read = (bytes_on_a_chip((held.copy["layers"], head(held.copy))) + in_use * slot_bytes(model)) / chip.bandwidth
     passes = 2 + (not config.model.lora_rank) + config.model.remat + (config.algorithm.kl > 0)
     sampled = work.groups * work.group_size * work.reply * (1 if work.appends else work.turns)
     return {
@@ -32,26 +35,41 @@ def floor_seconds(config: Config, model: Decoder, work: Workload, held: Arrays, 
 
 def idle_shares(config: Config, model: Decoder, work: Workload, chips: int) -> dict[str, float]:
     """The share of chips with no group to decode, and with no row in a mini-batch."""
-    shards, tensor = row_shards(model.mesh), model.mesh.shape["tensor"]
+    shards = row_shards(model.mesh)
     blocks = work.groups * -(-work.group_size // work.pool(config.rollout.max_rows, shards).rows)
     calls = work.groups // config.algorithm.mini_batches * work.group_size * (1 if work.appends else work.turns)
-    return {name: 1 - tensor * min(shards, units) / chips for name, units in (("decode", blocks), ("update", calls))}
+
+    def idle(mesh: Mesh, units: int) -> float:
+        return 1 - mesh.shape["tensor"] * min(row_shards(mesh), units) / chips
+
+    return {"decode": idle(model.mesh, blocks), "update": idle(learner_model(config, model).mesh, calls)}
 
 
 def working_bytes(config: Config, model: Decoder, work: Workload, held: Arrays) -> dict[str, float]:
     """What each program needs beside the arrays that outlive it."""
-    a, tensor, size = model.architecture, model.mesh.shape["tensor"], np.dtype(model.dtype).itemsize
-    tokens, keys = row_length(config, work), 2 * a.kv_heads * a.head_width
-    projections = 2 * a.mlp_width + 2 * a.heads * a.head_width + keys + 2 * a.width
-    gathered = bytes_on_a_chip((held.copy["layers"][:2], held.copy["head"]))
-    one_layer = gathered + 4 * tokens * (projections / tensor + 2 * a.width)
-    stored = a.layers * tokens * size * (a.width + projections * (not model.remat)) / tensor
-    pool = work.pool(config.rollout.max_rows, row_shards(model.mesh))
-    logits = 4 * pool.blocks // row_shards(model.mesh) * pool.rows * a.vocabulary
+    a, size = model.architecture, np.dtype(model.dtype).itemsize
+    learner = learner_model(config, model)
+    tensor = learner.mesh.shape["tensor"]
+    tokens = row_length(config, work)
+    gathered = bytes_on_a_chip((held.copy["layers"][:2], head(held.copy)))
+    stored = a.layers * tokens * size * (a.width + (0 if model.remat else projection_width(model))) / tensor
+    head_gradient = 0 if config.model.lora_rank else 8 * a.vocabulary * a.width / tensor
+    logits = 4 * held.pool.blocks // row_shards(model.mesh) * held.pool.rows * a.vocabulary
+    if held.added is held.copy:
+        copying = bytes_on_a_chip(held.copy) + gathered
+    else:
+        copying = bytes_on_a_chip(held.frozen["params"]["layers"]["up"])
+    backward = 2 * (gathered + layer_bytes(learner, tokens))
     return {
-        "rollout copy": bytes_on_a_chip(held.copy) + gathered,
-        "prefill": one_layer + a.layers * tokens * keys * size / tensor,
-        "decode": 4 * logits + bytes_on_a_chip(held.caches[:2]),
-        "gradient": 2 * one_layer + stored + bytes_on_a_chip(held.state.trained) + 8 * a.vocabulary * a.width / tensor,
+        "rollout copy": copying,
+        "prefill": layer_bytes(model, tokens),
+        "decode": 4 * logits + bytes_on_a_chip(held.caches[:1]),
+        "gradient": backward + stored + bytes_on_a_chip(held.state.trained) + head_gradient,
         "optimiser": 0,
     }
+
+
+def peak_bytes(config: Config, model: Decoder, work: Workload, memory: float) -> float:
+    """The estimate for the largest of the programs."""
+    working = working_bytes(config, model, work, arrays(config, model, work, memory))
+    return max(bytes_on_a_chip(each.held) + working[each.name] for each in programs(config, model, work, memory))

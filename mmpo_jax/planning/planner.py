@@ -3,23 +3,26 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from tqdm.auto import tqdm
 
 from mmpo_jax.config import Config, check
+from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation.tables import Table
 from mmpo_jax.models import Decoder, make_mesh
-from mmpo_jax.models.known import KNOWN
-from mmpo_jax.models.sharding import AXES, mesh_sizes, row_shards
+from mmpo_jax.models.sharding import AXES, mesh_sizes
 from mmpo_jax.planning import estimates
-from mmpo_jax.planning.hardware import GIB, read_topology, tpu_devices
-from mmpo_jax.planning.programs import Program, arrays, bytes_on_a_chip, programs
+from mmpo_jax.planning.hardware import GIB, gpu_devices, read_topology, tpu_devices
+from mmpo_jax.planning.programs import Program, arrays, bytes_on_a_chip, lower, programs
 from mmpo_jax.planning.workload import workload
 from mmpo_jax.runs.policy import make_model
-from mmpo_jax.runs.sources import open_source
+from mmpo_jax.runs.sizing import heldout_workload
+from mmpo_jax.runs.sources import architecture_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Plan:
         return max(self.peaks.values()) <= self.capacity
 
     def markdown(self) -> str:
-        source = "from the TPU compiler" if self.compiled else "an ESTIMATE from shapes"
+        source = "from the compiler" if self.compiled else "an ESTIMATE from shapes"
         rows = [[n, *(_gib(part[n]) for part in (self.held, self.working, self.peaks))] for n in self.held]
         table = Table(f"GiB on each chip. Working memory is {source}.", ["Program", "Held", "Working", "Peak"], rows)
         verdict = ("It fits" if self.fits else "It does NOT fit") + ("" if self.compiled else ", by the estimate")
@@ -61,30 +64,34 @@ class Plan:
         return "\n".join([self.title, "", table.markdown(), *lines])
 
 
-def plan(config: Config, topology: str) -> Plan:
-    """`topology` is a TPU's, such as `v5e:8x8`, which is compiled for, or a number of GPUs, such as `h100:16`."""
+def plan(config: Config, topology: str, inspect: Callable[[Program, Any], None] = lambda *_: None) -> Plan:
+    """`topology` is a TPU's, such as `v5e:8x8`, or a number of GPUs, such as `h100:16`.
+
+    The trainer's programs are compiled for it, but for GPUs only where JAX's CUDA plugin is installed.
+    `inspect` gets each program, and what it compiled to.
+    """
     check(config)
     (chip, chips), work = read_topology(topology), workload(config)
-    architecture = KNOWN.get(config.model.name) or open_source(config).architecture
-    if compiled := chip.platform == "tpu":
-        mesh = make_mesh(**config.mesh, devices=tpu_devices(topology))
-    else:
-        sizes = tuple(mesh_sizes(chips, **config.mesh))
-        mesh = AbstractMesh(sizes, AXES, (AxisType.Auto,) * len(AXES))  # type: ignore[assignment]
-    model = make_model(config, architecture, mesh, compiled_for=chip.platform)
-    heldout = dataclasses.replace(work, groups=config.eval.problems, group_size=1)  # which share no prefix
-    largest = max(work, heldout, key=lambda some: some.slots(config.rollout.max_rows, row_shards(mesh)))
-    held, each = arrays(config, model, largest), list(programs(config, model, largest))
+    model = model_for(config, topology)
+    mesh = model.mesh
+    compiled = not isinstance(mesh, AbstractMesh)
+    notes = []
+    if compiled and model.kernel("forest") == "cudnn":
+        notes.append("cuDNN's attention cannot be compiled without a card, so the dense kernel stands in for it.")
+        model = model.clone(attention="dense")
+    heldout = heldout_workload(config, config.eval.problems)
+    largest = max(work, heldout, key=lambda some: bytes_on_a_chip(arrays(config, model, some, chip.memory).caches))
+    held, each = arrays(config, model, largest, chip.memory), list(programs(config, model, largest, chip.memory))
     resident = {program.name: bytes_on_a_chip(program.held) for program in each}
     if compiled:
-        working = {p.name: _working_bytes(p, chip.memory - resident[p.name]) for p in tqdm(each, "compiling")}
+        working = {p.name: _working_bytes(p, chip.memory - resident[p.name], inspect) for p in tqdm(each, "compiling")}
     else:
         working = estimates.working_bytes(config, model, largest, held)
     named = {
         "weights": (held.frozen, held.state.trained, held.state.reference),
         "optimiser": held.state.optimizer,
         "gradients": held.state.trained,
-        "rollout copy": held.copy,
+        "rollout copy": held.added,
         "KV cache": held.caches * (1 + work.appends),
     }
     result = Plan(
@@ -96,21 +103,41 @@ def plan(config: Config, topology: str) -> Plan:
         held=resident,
         working=working,
         idle=estimates.idle_shares(config, model, work, chips),
-        seconds=estimates.floor_seconds(config, model, work, arrays(config, model, work), chip),
+        seconds=estimates.floor_seconds(config, model, work, arrays(config, model, work, chip.memory), chip),
     )
-    return dataclasses.replace(result, remedies=tuple(_remedies(result, config, model, chips)))
+    return dataclasses.replace(result, remedies=(*notes, *_remedies(result, config, model, chips)))
 
 
-def _working_bytes(program: Program, room: float) -> float:
+def model_for(config: Config, topology: str) -> Decoder:
+    """The config's model on devices that are not here. Its mesh is abstract if nothing can compile for them."""
+    chip, chips = read_topology(topology)
+    devices = tpu_devices(topology) if chip.platform == "tpu" else gpu_devices(chip, chips)
+    sizes = tuple(mesh_sizes(chips, **config.mesh))
+    if chip.platform == "tpu":
+        mesh = make_mesh(**config.mesh, devices=devices)
+    elif devices:
+        mesh = Mesh(np.reshape(devices[: math.prod(sizes)], sizes), AXES, (AxisType.Auto,) * len(AXES))
+    else:
+        mesh = AbstractMesh(sizes, AXES, (AxisType.Auto,) * len(AXES))  # type: ignore[assignment]
+    model = make_model(config, architecture_of(config, config.model.name), mesh, compiled_for=chip.platform)
+    return model.clone(capability=chip.card.capability) if chip.card else model
+
+
+def _working_bytes(program: Program, room: float, inspect: Callable[[Program, Any], None]) -> float:
     if room < 0:  # the compiler would take minutes to say the same
         return math.inf
     try:
-        with jax.default_matmul_precision(None):
-            used = program.function.lower(*program.arguments, **program.options).compile().memory_analysis()
+        compiled = lower(program).compile()
     except jax.errors.JaxRuntimeError as error:
+        if re.search(r"ptxas|libdevice", str(error)):
+            raise UserError(
+                f'The GPU compiler lacks CUDA\'s tools: {error!s:.200} Run: pip install ".[cuda]"'
+            ) from error
         if not re.search(r"RESOURCE_EXHAUSTED.*hbm", str(error), re.IGNORECASE | re.DOTALL):
             raise
         return math.inf
+    inspect(program, compiled)
+    used = compiled.memory_analysis()
     made = used.output_size_in_bytes - used.alias_size_in_bytes
     return made + used.temp_size_in_bytes + used.generated_code_size_in_bytes
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from mmpo_jax.kernels.arrays import Array
-from mmpo_jax.models import Decoder, merge_lora
-from mmpo_jax.models.decoder import embed, layer, layer_weights, rms_norm, unembedding
-from mmpo_jax.models.sharding import BY_ROW, ROWS, WHOLE, constrain, like_weights, on, on_each_shard
-from mmpo_jax.models.weights import Tree, cast
+from mmpo_jax.models import Decoder
+from mmpo_jax.models.decoder import at_model_precision, embed, layer, rms_norm, run_layers
+from mmpo_jax.models.sharding import BY_ROW, ROWS, WHOLE, constrain, on, on_each_shard, row_shards
+from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout.cache import CACHED, LayerCache, attend
 from mmpo_jax.rollout.sampling import sample
+from mmpo_jax.rollout.weights import head
 
 
 class Cursors(NamedTuple):
@@ -31,28 +32,14 @@ class Cursors(NamedTuple):
     entropies: Annotated[Any, "B R L"]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def rollout_copy(model: Decoder, variables: Tree) -> Tree:
-    """The weights as decode reads them: cast, split over `tensor` alone, and each layer apart.
-
-    Otherwise every token would gather them, and a scan would copy them.
-    """
-    if model.dtype == "float32":  # bfloat16 weights would round the adapters' update away
-        variables = merge_lora(variables)
-    variables = cast(variables, model.dtype)
-    stacked = layer_weights(variables)
-    copy = {
-        "embed": variables["params"]["embed"],
-        "layers": [
-            {name: stack[index] for name, stack in stacked.items()} for index in range(model.architecture.layers)
-        ],
-        "final_norm": variables["params"]["final_norm"],
-        "head": unembedding(variables),
-    }
-    return like_weights(model.architecture, model.mesh, copy, whole_over="fsdp")
-
-
-@functools.partial(jax.jit, static_argnames=("model", "stop_ids", "top_p", "top_k"), donate_argnames="caches")
+@functools.partial(
+    jax.jit,
+    static_argnames=("model", "stop_ids", "top_p", "top_k"),
+    donate_argnames="caches",
+    # XLA's GPU compiler would join the weights of products that share an input, anew for every token.
+    compiler_options={"xla_gpu_dot_merger_threshold_mb": 0},
+)
+@at_model_precision
 def decode(
     model: Decoder,
     weights: Tree,
@@ -66,15 +53,19 @@ def decode(
     max_steps: Annotated[Any, ""],
     min_blocks: Annotated[Any, ""],
 ) -> tuple[list[LayerCache], Cursors]:
-    """Samples until fewer than `min_blocks` blocks are running, or for `max_steps` tokens."""
+    """Samples until every shard has fewer than `min_blocks` blocks running, or for `max_steps` tokens."""
     architecture, mesh, heads = model.architecture, model.mesh, P(ROWS, "tensor")
-    attend_here = on_each_shard(mesh, attend, (CACHED, BY_ROW, BY_ROW, heads, heads, heads), (heads, CACHED))
+    kernel = model.kernel("cached")
+    inputs = CACHED, BY_ROW, BY_ROW, BY_ROW, heads, heads, heads
+    attend_here = on_each_shard(mesh, functools.partial(attend, kernel), inputs, (heads, CACHED), check=False)
+    attend_here = jax.jit(attend_here)  # traced once for all layers
     rule = functools.partial(sample, top_p=top_p, top_k=top_k)
     sample_here = on_each_shard(mesh, rule, (BY_ROW, BY_ROW, WHOLE), BY_ROW)
 
     def linear(
-        x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"], dtype: Any = None
+        x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"], *, wide: bool = False
     ) -> Annotated[Array, "N O"]:
+        dtype = jnp.float32 if wide else None
         if model.platform != "cpu":
             return jnp.matmul(x, matrix.T, preferred_element_type=dtype)
         # CPU kernels repack the right operand for every product, so the weights go left. The barriers keep them there.
@@ -83,20 +74,23 @@ def decode(
 
     def unfinished(carry: tuple[Array, list[LayerCache], Cursors]) -> Array:
         steps, _, at = carry
-        return (steps < max_steps) & (at.running.any(-1).sum() >= min_blocks)
+        running_blocks = at.running.any(-1).reshape(row_shards(mesh), -1).sum(-1)
+        return (steps < max_steps) & (running_blocks.max() >= min_blocks)
 
     def step(carry: tuple[Array, list[LayerCache], Cursors]) -> tuple[Array, list[LayerCache], Cursors]:
         steps, caches, at = carry
         index = jnp.minimum(at.count, at.budget - 1)  # a stopped row idles within its own slots
         slot = at.start + index
         rotation = architecture.rope.rotation((at.shared_length[:, None] + slot).ravel(), architecture.head_width)
-        x, updated = embed(mesh, weights["embed"], at.token).reshape(slot.size, -1), []
-        for own_weights, cache in zip(weights["layers"], caches, strict=True):
-            to_cache = functools.partial(attend_here, cache, at.shared_length, slot)
-            x, cache = layer(architecture, own_weights, constrain(mesh, BY_ROW, x), rotation, to_cache, linear)
-            updated.append(cache)
+
+        def one_layer(x: Array, own_weights: Tree, cache: LayerCache) -> tuple[Array, LayerCache]:
+            to_cache = functools.partial(attend_here, cache, at.shared_length, slot, at.running)
+            return layer(architecture, own_weights, constrain(mesh, BY_ROW, x), rotation, to_cache, linear)
+
+        x = embed(mesh, weights["embed"], at.token).reshape(slot.size, -1)
+        x, updated = run_layers(one_layer, x, weights["layers"], caches)
         hidden = rms_norm(x, weights["final_norm"], architecture.norm_epsilon)
-        logits = constrain(mesh, P(ROWS, "tensor"), linear(hidden, weights["head"], jnp.float32))
+        logits = constrain(mesh, P(ROWS, "tensor"), linear(hidden, head(weights), wide=True))
 
         uniform = jnp.take_along_axis(at.uniform, index[..., None, None], axis=2).reshape(-1, 2)
         token, logprob, entropy = (y.reshape(slot.shape) for y in sample_here(logits, uniform, temperature))

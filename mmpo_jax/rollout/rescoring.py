@@ -14,27 +14,46 @@ from mmpo_jax.kernels import Rows, logprobs_and_entropy, pack
 from mmpo_jax.kernels.arrays import Array, HostArray
 from mmpo_jax.kernels.packing import deal
 from mmpo_jax.models import Decoder
-from mmpo_jax.models.decoder import unembedding
+from mmpo_jax.models.decoder import at_model_precision, unembedding
 from mmpo_jax.models.sharding import BY_ROW, WHOLE, constrain, on_each_shard
 from mmpo_jax.models.weights import Tree
-from mmpo_jax.rollout.blocks import bucket, row_rung
+from mmpo_jax.rollout.blocks import row_rung, row_rungs
+
+_ENTRY_COLUMNS = ("slot", "target", "advantage", "old_logprob", "mask", "sequence")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
+@at_model_precision
 def score_rows(
     model: Decoder, variables: Tree, rows: Rows, temperature: float
 ) -> tuple[Annotated[Array, "R E"], Annotated[Array, "R E"]]:
-    """The log-probability and entropy at each loss entry. Only those positions reach the vocabulary."""
-    mesh, axis_name = model.mesh, "tensor" if model.mesh.size > 1 else None
+    """The log-probability and entropy at each loss entry."""
+    hidden, _ = model.apply(variables, rows.tokens, rows.positions, rows.subtree_end, method="forest")
+    return score_hidden(model, hidden, unembedding(variables), rows, temperature)
 
-    def score(hidden: Array, unembed: Array, slot: Array, target: Array) -> tuple[Array, Array]:
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+@at_model_precision
+def score_hidden(
+    model: Decoder, hidden: Annotated[Array, "R T W"], unembed: Annotated[Array, "V W"], rows: Rows, temperature: float
+) -> tuple[Annotated[Array, "R E"], Annotated[Array, "R E"]]:
+    """`score_rows` from the final hidden states. Only the loss entries' positions reach the vocabulary."""
+    mesh = model.mesh
+    options: dict[str, Any] = {"axis_name": "tensor" if mesh.size > 1 else None}
+    if model.platform != "cpu":
+        options["chunk_size"] = 8192
+        # The kernel divides the hidden states by the temperature, and rounding them again would part from the sampler.
+        options["dtype"] = model.dtype if temperature == 1 else "float32"
+
+    def score(hidden: Array, unembed: Array, slot: Array, target: Array, mask: Array) -> tuple[Array, Array]:
         predicting = jnp.take_along_axis(hidden, slot[..., None], axis=1).reshape(slot.size, -1)
-        logprobs, entropy = logprobs_and_entropy(predicting, unembed, target.ravel(), temperature, axis_name=axis_name)
+        logprobs, entropy = logprobs_and_entropy(
+            predicting, unembed, target.ravel(), temperature, needed=mask.ravel(), **options
+        )
         return logprobs.reshape(slot.shape), entropy.reshape(slot.shape)
 
-    hidden, _ = model.apply(variables, rows.tokens, rows.positions, rows.subtree_end, method="forest")
-    sharded = on_each_shard(mesh, score, (BY_ROW, P("tensor"), BY_ROW, BY_ROW), BY_ROW)
-    return constrain(mesh, WHOLE, sharded(hidden, unembedding(variables), rows.slot, rows.target))
+    sharded = on_each_shard(mesh, score, (BY_ROW, P("tensor"), BY_ROW, BY_ROW, BY_ROW), BY_ROW)
+    return constrain(mesh, WHOLE, sharded(hidden, unembed, rows.slot, rows.target, rows.mask))
 
 
 def pack_evenly(
@@ -51,10 +70,32 @@ def pack_evenly(
     return pack(prompts, replies, length, **entries)
 
 
-def micro_batches(rows: Rows, count: int) -> Iterator[Rows]:
-    """`count` rows at a time, longest first, each batch cut to the shortest rung that holds it."""
+def micro_batches(rows: Rows, count: int, row_tokens: int = 0) -> Iterator[Rows]:
+    """`count` rows at a time, longest first. A batch's shape follows from the shape bucket of its longest row."""
+    rows = _with_few_entries(rows, row_rung(row_tokens, row_tokens)) if row_tokens else rows
     order = np.argsort(-rows.length, kind="stable")
     for first in range(0, len(order), count):
         batch = Rows(*(column[order[first : first + count]] for column in rows))
-        length = row_rung(int(batch.length.max()))
-        yield batch.resized(count, length, bucket(int(batch.mask.sum(1).max()), bucket(length) // 4))
+        length = row_rung(int(batch.length.max()), row_tokens)
+        entries = row_rung(row_tokens or int(batch.mask.sum(1).max()), row_tokens)
+        yield batch.resized(count, length, entries)
+
+
+def blank_batches(count: int, row_tokens: int, longest_call: int) -> Iterator[Rows]:
+    """A batch with nothing in it, of each shape that `micro_batches` can give."""
+    for length in row_rungs(row_tokens, longest_call):
+        yield pack([], [], 1).resized(count, length, row_rung(row_tokens, row_tokens))
+
+
+def _with_few_entries(rows: Rows, most: int) -> Rows:
+    """Equal replies share their slots but not their entries. A row with more than `most` entries is repeated."""
+    if rows.mask.shape[1] <= most:
+        return rows
+    parts = [(row, first) for row, used in enumerate(rows.mask.sum(1)) for first in range(0, used, most)]
+    repeated = Rows(*(column[[row for row, _ in parts]] for column in rows))
+
+    def shared_out(column: Annotated[HostArray, "R E"]) -> Annotated[HostArray, "R E"]:
+        padded = np.pad(column, ((0, 0), (0, most)))
+        return np.stack([padded[row, first : first + most] for row, first in parts])
+
+    return repeated._replace(**{name: shared_out(getattr(rows, name)) for name in _ENTRY_COLUMNS})

@@ -18,6 +18,7 @@ class Sampling:
 
 GREEDY = Sampling(temperature=0.0)
 _SPAN = 128
+_BITS = 30
 
 
 def sample(
@@ -41,12 +42,29 @@ def sample(
 
 
 def _truncate(weights: Annotated[Array, "N V"], top_p: float, top_k: int) -> Annotated[Array, "N V"]:
-    if top_p >= 1 and not top_k:
-        return weights
-    top_k = min(top_k or weights.shape[-1], weights.shape[-1])
-    best, _ = jax.lax.top_k(weights, top_k)
-    kept = best.cumsum(-1) - best < top_p * best.sum(-1, keepdims=True) if top_p < 1 else True
-    return jnp.where(weights >= jnp.where(kept, best, jnp.inf).min(-1, keepdims=True), weights, 0)
+    if top_k:
+        weights = _heaviest(weights, jnp.ones_like(weights), top_k)
+    if top_p < 1:
+        weights = _heaviest(weights, weights, top_p * weights.sum(-1, keepdims=True))
+    return weights
+
+
+def _heaviest(
+    weights: Annotated[Array, "N V"], worth: Annotated[Array, "N V"], wanted: float | Annotated[Array, "N 1"]
+) -> Annotated[Array, "N V"]:
+    """Keeps the fewest largest weights whose `worth` adds up to `wanted`, with their ties, and zeroes the others.
+
+    Floats from 0 to 1 are ordered as their 30 low bits are, so bisection finds the exact threshold with no sort.
+    """
+    bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
+
+    def try_bit(number: Array, threshold: Annotated[Array, "N 1"]) -> Annotated[Array, "N 1"]:
+        higher = threshold | (1 << (_BITS - 1 - number))
+        enough = jnp.where(bits >= higher, worth, 0).sum(-1, keepdims=True) >= wanted
+        return jnp.where(enough, higher, threshold)
+
+    threshold = jax.lax.fori_loop(0, _BITS, try_bit, jnp.zeros_like(bits[:, :1]))
+    return jnp.where(bits >= threshold, weights, 0)
 
 
 def _draw(weights: Annotated[Array, "N V"], uniform: Annotated[Array, "N 2"]) -> Annotated[Array, "N"]:

@@ -13,13 +13,16 @@ from mmpo_jax.config import Config, check, resolve
 from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import UserError
 from mmpo_jax.models import Architecture, Decoder, make_mesh
-from mmpo_jax.models.sharding import check_divisible
+from mmpo_jax.models.sharding import check_divisible, resplit
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout import Agent
+from mmpo_jax.rollout.blocks import Workload
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.endpoint import UNLIMITED, Endpoint, EstimatingCodec
 from mmpo_jax.rollout.engine import Engine
 from mmpo_jax.rollout.runner import Backend
+from mmpo_jax.rollout.weights import unstack
+from mmpo_jax.runs import sizing
 from mmpo_jax.runs.runtime import configure_process
 from mmpo_jax.runs.sources import Source, open_source
 
@@ -42,16 +45,34 @@ class Model:
         used = {"source": self.source.name, "fingerprint": self.source.fingerprint()}
         return used | ({"checkpoint": self.source.checkpoint} if self.source.checkpoint else {})
 
-    def engine(self, variables: Tree | None = None) -> Engine:
-        """Samples from `variables`, or else from the weights that `model.name` holds."""
-        sizes = {"max_rows": self.config.rollout.max_rows, "row_tokens": self.config.learner.row_tokens}
-        return Engine(self.model, variables or self.weights(), self.codec, context=self.context, **sizes)
+    def engine_weights(self) -> Tree:
+        """`weights`, in the form that an engine needs no copy of."""
+        return unstack(self.model, self.weights())
 
-    def backend(self, weights: Callable[[], Tree] | None = None) -> Backend:
+    def engine(
+        self, variables: Tree | None = None, expected: Workload | None = None, *, training: bool = False
+    ) -> Engine:
+        """Samples from `variables`, or else from the weights that `model.name` holds.
+
+        With `training`, the KV cache leaves room for the optimiser's state.
+        """
+        config = self.config
+        return Engine(
+            self.model,
+            variables or self.engine_weights(),
+            self.codec,
+            max_rows=config.rollout.max_rows,
+            row_tokens=config.learner.row_tokens,
+            context=self.context,
+            cache_bytes=sizing.cache_bytes(config, self.model, sizing.device_memory(self.model), training=training),
+            expected=expected,
+        )
+
+    def backend(self, weights: Callable[[], Tree] | None = None, expected: Workload | None = None) -> Backend:
         """The config's endpoint, or else the engine."""
         if url := self.config.endpoint.url:
             return open_endpoint(self.config, url, self.config.model.name, context=self.context)
-        return self.engine(weights() if weights else None)
+        return self.engine(weights() if weights else None, expected)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,15 +99,35 @@ def refuse_frozen(config: Config, what: str) -> None:
 
 def make_model(config: Config, architecture: Architecture, mesh: Mesh, compiled_for: str = "") -> Decoder:
     check_divisible(architecture, mesh)
-    model = Decoder(architecture, mesh, config.model.dtype, config.model.remat, config.model.attention, compiled_for)
+    options = config.model
+    model = Decoder(
+        architecture,
+        mesh,
+        options.dtype,
+        options.remat,
+        options.attention,
+        compiled_for,
+        precision=options.matmul_precision,
+    )
     if model.attention == "pallas" and model.platform not in ("tpu", "gpu"):
         raise UserError(f"model.attention=pallas needs a TPU or a GPU, and this is a {model.platform}. Set it to auto.")
+    if model.attention == "cudnn" and (model.platform, model.dtype) != ("gpu", "bfloat16"):
+        raise UserError("model.attention=cudnn needs a GPU and model.dtype=bfloat16. Set it to auto.")
     if model.attention == "pallas" and model.platform == "gpu":
         from mmpo_jax.kernels.pallas import gpu
 
         if not gpu.COMPILES:
             raise UserError(f"model.attention=pallas: {gpu.NO_BACKEND}")
     return model
+
+
+def learner_model(config: Config, model: Decoder) -> Decoder:
+    """The model on the split of the devices that the update takes."""
+    if config.learner.tensor in (0, model.mesh.shape["tensor"]):
+        return model
+    mesh = resplit(model.mesh, config.learner.tensor)
+    check_divisible(model.architecture, mesh)
+    return model.clone(mesh=mesh)
 
 
 def open_model(config: Config) -> Model:

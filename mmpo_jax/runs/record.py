@@ -30,7 +30,7 @@ _FREE = (
         "rollout.max_rows",
         "rollout.act_seconds",
     ),
-    *("learner.row_tokens", "learner.max_skipped", "eval.every", "audit"),
+    *("learner.row_tokens", "learner.tensor", "learner.max_skipped", "eval.every", "audit"),
     *("task.corpus", "task.retrieval_url"),  # what is searched counts in the data's fingerprint
     *("endpoint.concurrency", "endpoint.seconds", "endpoint.retries", "judge.url", "judge.model", "judge.temperature"),
     *("eval.lengths", "eval.memory_sizes", "eval.methods", "eval.samples", "eval.yarn_factor"),

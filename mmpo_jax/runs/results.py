@@ -18,6 +18,7 @@ _DECIDING = (
     *("seed", "model.name", "model.dtype", "model.context", "model.tiny.", "agent.", "task.name", "task.eval_data"),
     *("task.chunk_tokens", "task.first_answer_only", "task.options.", "algorithm.anchor", "algorithm.probe_"),
     *("rollout.temperature", "rollout.top_", "eval.temperature", "eval.top_p", "endpoint.reasoning_tokens"),
+    "model.matmul_precision",
 )
 _DATA_AND_MODEL = ("model.name", "task.eval_data", "task.options.held_out")
 

@@ -70,7 +70,7 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
 
     config, overrides = defaults(), overrides or {}
     config.model.name = name = os.fspath(name)
-    if name == "tiny" or overrides.get("endpoint.url"):
+    if name == "tiny" or name.startswith("random:") or overrides.get("endpoint.url"):
         return overridden(config, overrides)
     if (as_path(name) / "run.json").exists():
         config = run_config(name, {key: value for key, value in overrides.items() if key.startswith("mesh.")})

@@ -10,9 +10,11 @@ from collections.abc import Callable
 import jax
 
 from mmpo_jax.config import Config
+from mmpo_jax.config.loading import overridden
 from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import UserError
 from mmpo_jax.models import Architecture, Decoder, adapters, hub
+from mmpo_jax.models.known import KNOWN
 from mmpo_jax.models.lora import all_adapters, freeze
 from mmpo_jax.models.sharding import initialise_on, on, weight_shardings
 from mmpo_jax.models.tokenizer import ChatTokenizer, load_tokenizer, tiny_tokenizer
@@ -21,6 +23,7 @@ from mmpo_jax.runs import checkpoints
 from mmpo_jax.runs.files import as_path, in_bucket, resolved
 from mmpo_jax.runs.record import default_folder, read_record
 
+RANDOM = "random:"  # before a model's name
 _TINY_POSITIONS = 8192
 
 
@@ -44,6 +47,8 @@ def open_source(config: Config) -> Source:
         return _served(config)
     if name == "tiny":
         return _tiny(config)
+    if name.startswith(RANDOM):
+        return _random(config)
     if (folder := as_path(name)).is_dir():
         name = str(resolved(folder))
         if (folder / "run.json").exists():
@@ -88,6 +93,29 @@ def _tiny(config: Config) -> Source:
         return cast({"params": params}, dtype)
 
     return Source("tiny", architecture, chat, lambda: "from scratch", weights)
+
+
+def architecture_of(config: Config, name: str) -> Architecture:
+    """That of a model which a preset names is built in, and needs no network."""
+    name = name.removeprefix(RANDOM)
+    return KNOWN.get(name) or open_source(overridden(config, {"model.name": name, "endpoint.url": ""})).architecture
+
+
+def _random(config: Config) -> Source:
+    """Another model's shapes with random weights and the tiny model's tokenizer, to try hardware with."""
+    architecture = architecture_of(config, config.model.name)
+    chat = tiny_tokenizer()
+    if len(chat.tokenizer) > architecture.vocabulary:
+        raise UserError(f"{config.model.name} has fewer than {len(chat.tokenizer)} tokens. Name a larger model.")
+    description = describe(architecture)
+    for name in "qk":  # or attention would be so even that a wrong mask changed little
+        weight = description["layers"][name]
+        description["layers"][name] = dataclasses.replace(weight, std=3 * weight.std)
+
+    def weights(model: Decoder, dtype: str) -> Tree:
+        return {"params": initialise_on(architecture, model.mesh, jax.random.key(config.seed), description, dtype)}
+
+    return Source(config.model.name, architecture, chat, lambda: f"{config.model.name} from scratch", weights)
 
 
 def _served(config: Config) -> Source:

@@ -21,20 +21,32 @@ _ALL_BROKE = (
     "Every episode broke a limit at step {step}. See train/no_action, train/over_turns and train/over_tokens in "
     "metrics.jsonl, and raise warm_start.steps, agent.max_turns or agent.live_tokens."
 )
+_COMPILING = ", compiling "
 
 
 class Display:
     def __init__(self, headline: str, *, generated: bool) -> None:
         self._headline, self._label = headline, " [GENERATED DATA]" * generated
         self._said: set[str] = set()
+        self._bars: list[tqdm] = []
 
     def bar(self, name: str, done: int, total: int) -> tqdm:
-        return tqdm(
-            range(done + 1, total + 1), name + self._label, total, initial=done, unit="step", disable=done >= total
-        )
+        steps = range(done + 1, total + 1)
+        return self._shown(tqdm(steps, name + self._label, total, initial=done, unit="step", disable=done >= total))
 
     def rounds(self) -> tqdm:
-        return tqdm(desc="evaluating", unit="round", leave=False)
+        return self._shown(tqdm(desc="evaluating", unit="round", leave=False))
+
+    def compiling(self, program: str) -> None:
+        """Names the program that is being compiled in the newest open bar, or with "" stops doing so."""
+        self._bars = [bar for bar in self._bars if not bar.disable]  # closing a bar disables it
+        for bar in self._bars[-1:]:
+            name = bar.desc.partition(_COMPILING)[0]
+            bar.set_description_str(f"{name}{_COMPILING}{program}" if program else name)
+
+    def _shown(self, bar: tqdm) -> tqdm:
+        self._bars.append(bar)
+        return bar
 
     def advise(self, step: int, row: Mapping[str, Any], failures: Sequence[str]) -> None:
         """Says each thing once."""

@@ -1,8 +1,9 @@
 """Drives the update from the host: folds calls into micro-batches and adds up their gradients."""
 
 import collections
+import concurrent.futures
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout import CallRecord
-from mmpo_jax.rollout.rescoring import micro_batches, pack_evenly, score_rows
+from mmpo_jax.rollout.rescoring import blank_batches, micro_batches, pack_evenly, score_rows
+from mmpo_jax.rollout.weights import restack
 from mmpo_jax.training import update
 from mmpo_jax.training.update import Objective, Optimizer, TrainState
 
@@ -59,12 +61,13 @@ class Learner:
             advantages=[sample.advantage for group in groups for sample in group],
             old_logprobs=[call.logprobs for call in calls],
         )
-        return MiniBatch(list(micro_batches(rows, shards)), tokens, sum(lengths))
+        return MiniBatch(list(micro_batches(rows, shards, self.row_tokens)), tokens, sum(lengths))
 
     def gradients(
         self, state: TrainState, batch: MiniBatch, sampled: MiniBatch | None = None
     ) -> tuple[Tree, dict[str, float]]:
         """The gradient and statistics of `batch`. If it was reweighed, `sampled` is what it was before."""
+        restack(self.model, self.frozen)
         gradients, results = Tree(), []
         for rows in batch.rows:
             new, *result = update.gradient(
@@ -85,11 +88,12 @@ class Learner:
         self, state: TrainState, mini_batches: Sequence[Sequence[Sequence[Sample]]], learning_rate: float
     ) -> tuple[TrainState, dict[str, float]]:
         """One optimiser step for each mini-batch, a list of groups, that has a token to train. Consumes `state`."""
-        sampled = [batch for batch in map(self.fold, mini_batches) if batch.tokens]
-        batches = [self._reweigh(state, batch) for batch in sampled] if self.importance_cap else sampled
-        results = []
-        for batch, as_sampled in zip(batches, sampled, strict=True):
-            gradients, stats = self.gradients(state, batch, as_sampled)
+        restack(self.model, self.frozen)
+        learner = self._for(len(mini_batches))
+        results, trained = [], []
+        for batch, as_sampled in learner._prepared(state, mini_batches):
+            trained.append(batch)
+            gradients, stats = learner.gradients(state, batch, as_sampled)
             # Deciding on the host lets the step run in place: a compiled choice keeps both states alive.
             if np.isfinite(norm := float(update.norm(gradients))):
                 state = update.apply(self.model, self.optimizer, state, gradients, np.float32(learning_rate))
@@ -102,10 +106,39 @@ class Learner:
             "logprob_gap": results[0]["logprob_gap"],  # later mini-batches have moved away from the sampler on purpose
             "skipped_updates": sum(not np.isfinite(result["grad_norm"]) for result in results),
             "learning_rate": learning_rate,
-            "tokens_trained": sum(batch.tokens for batch in batches),
-            "tokens_dense": sum(batch.tokens_dense for batch in batches),
-            "tokens_folded": sum(int(rows.length.sum()) for batch in batches for rows in batch.rows),
+            "tokens_trained": sum(batch.tokens for batch in trained),
+            "tokens_dense": sum(batch.tokens_dense for batch in trained),
+            "tokens_folded": sum(int(rows.length.sum()) for batch in trained for rows in batch.rows),
         }
+
+    def compile_ahead(self, state: TrainState, mini_batches: int, longest_call: int = 0) -> None:
+        """Compiles `step` for calls of any length up to `row_tokens` or `longest_call`. It changes no result."""
+        restack(self.model, self.frozen)
+        model, learner = self.model, self._for(mini_batches)
+        for rows in blank_batches(row_shards(model.mesh), self.row_tokens, longest_call):
+            update.gradient.lower(model, learner.objective, state, self.frozen, rows, np.float32(1)).compile()
+            if learner.importance_cap:
+                score_rows.lower(model, self.frozen | state.trained, rows, self.objective.temperature).compile()
+        update.add.lower(state.trained, state.trained).compile()
+
+    def _for(self, mini_batches: int) -> "Learner":
+        """With one mini-batch the weights have not moved, so the gradient's own pass gives the importance weights."""
+        if mini_batches > 1:
+            return self
+        objective = dataclasses.replace(self.objective, importance_cap=self.importance_cap)
+        return dataclasses.replace(self, objective=objective, importance_cap=0.0)
+
+    def _prepared(
+        self, state: TrainState, mini_batches: Sequence[Sequence[Sequence[Sample]]]
+    ) -> Iterator[tuple[MiniBatch, MiniBatch]]:
+        """Each mini-batch that has a token to train, as it is to be trained and as it was sampled."""
+        # The next ones are folded while the device works.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            folded = (batch for batch in pool.map(self.fold, mini_batches) if batch.tokens)
+            if self.importance_cap:  # all are scored before the first update
+                yield from [(self._reweigh(state, batch), batch) for batch in folded]
+            else:
+                yield from ((batch, batch) for batch in folded)
 
     def _reweigh(self, state: TrainState, batch: MiniBatch) -> MiniBatch:
         """Measures PPO's ratio from the trainer's own log-probabilities, and weighs tokens by trainer over sampler."""

@@ -14,7 +14,7 @@ from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import Interrupted, UserError
 from mmpo_jax.evaluation import report
 from mmpo_jax.evaluation.frozen.run import run_frozen
-from mmpo_jax.runs import checkpoints, trajectories
+from mmpo_jax.runs import checkpoints, compiling, trajectories
 from mmpo_jax.runs.files import as_json_data, as_path
 from mmpo_jax.runs.folder import claim
 from mmpo_jax.runs.metrics import Metrics, read_metrics
@@ -66,7 +66,8 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
         run = _Run(experiment, folder, warm_steps, display, check_signals)
         with contextlib.closing(run.metrics):
             try:
-                run.finish()
+                with compiling.watch(display.compiling):
+                    run.finish()
             except Interrupted:
                 run.save()
                 raise

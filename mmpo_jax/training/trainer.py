@@ -7,37 +7,35 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from mmpo_jax.evaluation import heldout
+from mmpo_jax.evaluation import heldout, methods
 from mmpo_jax.evaluation.setup import Groups
-from mmpo_jax.models import init_lora, merge_lora
-from mmpo_jax.models.lora import freeze
-from mmpo_jax.models.weights import Tree
+from mmpo_jax.rollout.blocks import Workload
 from mmpo_jax.rollout.engine import Engine
 from mmpo_jax.rollout.sampling import Sampling
+from mmpo_jax.runs import compiling, sizing
+from mmpo_jax.runs.policy import learner_model
 from mmpo_jax.training import batches
 from mmpo_jax.training.experiment import Experiment
 from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 from mmpo_jax.training.warm_start import Teacher
+from mmpo_jax.training.weights import engine_variables, importance_cap, starting_weights
+
+_ALL_COMPILED_BY = 5  # this RL step compiles every shape that has not come up. A shorter run is spared that
 
 
 class Trainer:
     def __init__(self, experiment: Experiment, before_round: Callable[[], None] = lambda: None) -> None:
         """Reads the weights. `before_round` may raise to abandon a step; the state is then as before it."""
         self.experiment, self._before_round = experiment, before_round
-        config, model, algorithm = experiment.config, experiment.model, experiment.config.algorithm
-        frozen: Tree = {}
-        if config.model.lora_rank:
-            frozen = freeze(experiment.source.weights(model, model.dtype), model.dtype)
-            trained = {
-                "lora": init_lora(jax.random.key(config.seed), model.architecture, config.model.lora_rank, model.mesh)
-            }
-        else:
-            trained = merge_lora(experiment.source.weights(model, "float32"))
+        config = experiment.config
+        model = learner_model(config, experiment.model)
+        frozen, trained = starting_weights(experiment, model)
         objective, optimizer = Objective.from_config(config), Optimizer.from_config(config)
         row_tokens = config.learner.row_tokens
         self._supervised = Learner(model, frozen, Objective(supervised=True), optimizer, row_tokens)
-        self._reinforced = Learner(model, frozen, objective, optimizer, row_tokens, algorithm.importance_cap)
+        self._reinforced = Learner(model, frozen, objective, optimizer, row_tokens, importance_cap(config, model))
+        self._compiled_ahead = False
         self.learner = self._supervised
         self.state = self.learner.start(trained)
 
@@ -62,8 +60,14 @@ class Trainer:
         }
 
     def rl_step(self, step: int) -> tuple[dict[str, float], Groups]:
+        with compiling.watch() as compiles:
+            row, groups = self._rl_step(step)
+        return {**row, "seconds/compile": compiles.seconds}, groups
+
+    def _rl_step(self, step: int) -> tuple[dict[str, float], Groups]:
         self.begin_rl()
         experiment, config, started = self.experiment, self.experiment.config, time.perf_counter()
+        compile_ahead = step >= _ALL_COMPILED_BY and not self._compiled_ahead
         seconds: dict[str, float] = {}
         with _phase("rollout", seconds):
             engine = self.engine()
@@ -77,6 +81,8 @@ class Trainer:
             self._before_round()
             with _phase("probe", seconds):
                 experiment.probe.measure(groups, engine)
+        if compile_ahead:
+            engine.compile_ahead()
         del engine  # its copy of the weights makes room for the update
         self._before_round()
         with _phase("update", seconds):
@@ -84,6 +90,10 @@ class Trainer:
             mini_batches = batches.mini_batches(samples, config.algorithm.mini_batches, config.seed, step)
             learning_rate = config.learner.learning_rate * min(1, step / max(config.learner.warmup_steps, 1))
             self.state, stats = self.learner.step(self.state, mini_batches, learning_rate)
+        if compile_ahead:
+            longest_call = min(sizing.training_workload(config).call_tokens, experiment.context)
+            self.learner.compile_ahead(self.state, config.algorithm.mini_batches, longest_call)
+            self._compiled_ahead = True
         experiment.task.observe([episode for group in groups for episode in group])
         return {**stats, **_statistics(groups), "seconds": time.perf_counter() - started, **seconds}, groups
 
@@ -93,14 +103,24 @@ class Trainer:
             progress()
 
         config, started = self.experiment.config, time.perf_counter()
-        groups = self.experiment.play_heldout(self.engine(), self.experiment.heldout, before_round=before_round)
+        # In the batches that the `evaluate` command takes, so that both round alike.
+        problems = self.experiment.heldout
+        size = methods.batch_size(self.experiment, "agent", problems[0])
+        engine = self.engine(methods.workload(self.experiment, "agent", size))
+        groups: Groups = []
+        for first in range(0, len(problems), size):
+            batch = problems[first : first + size]
+            groups += self.experiment.play_heldout(engine, batch, first_group=first, before_round=before_round)
         summary = heldout.summarise([episode for (episode,) in groups], config.task.headline)
         if ":" in config.task.reward:  # with no gold answers, it is the only measure
             summary.setdefault("eval/reward", self.experiment.credit.mean_reward(groups))
         return {**summary, "eval/seconds": time.perf_counter() - started}, groups
 
-    def engine(self) -> Engine:
-        return self.experiment.engine(self.learner.frozen | self.state.trained)
+    def engine(self, expected: Workload | None = None) -> Engine:
+        """Samples from the weights as they are now. By default it expects the rounds of an RL step."""
+        experiment = self.experiment
+        variables = engine_variables(experiment.model, self.learner, self.state)
+        return experiment.engine(variables, expected or sizing.training_workload(experiment.config), training=True)
 
 
 @contextlib.contextmanager

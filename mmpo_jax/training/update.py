@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Annotated, Any
 
 import flax.struct
@@ -14,6 +15,7 @@ from mmpo_jax.config import Config
 from mmpo_jax.kernels.arrays import Array, Scalar
 from mmpo_jax.kernels.losses import masked_mean
 from mmpo_jax.models import Decoder
+from mmpo_jax.models.decoder import at_model_precision
 from mmpo_jax.models.sharding import like_weights
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout.rescoring import score_rows
@@ -36,6 +38,8 @@ class Objective:
     clip_high: float = 0.2
     dual_clip: float | None = None
     kl: float = 0.0
+    # If set, the weights are those that sampled, and each token weighs trainer over sampler, up to this cap.
+    importance_cap: float = 0.0
 
     @classmethod
     def from_config(cls, config: Config) -> "Objective":
@@ -76,6 +80,10 @@ def loss(
     if objective.supervised:
         total = masked_mean(-logprobs, mask, tokens)
         return total, ({"loss": total}, logprobs)
+    if objective.importance_cap:
+        own = jax.lax.stop_gradient(logprobs)
+        advantage *= jnp.exp(jnp.minimum(own - old, math.log(objective.importance_cap)))
+        old = own
     clips = {"clip_low": objective.clip_low, "clip_high": objective.clip_high, "dual_clip": objective.dual_clip}
     total = kernels.clipped_loss(logprobs, old, advantage, mask, denominator=tokens, **clips)  # type: ignore[arg-type]
     change = jnp.expm1(logprobs - old)
@@ -89,6 +97,7 @@ def loss(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@at_model_precision
 def gradient(
     model: Decoder, objective: Objective, state: TrainState, frozen: Tree, rows: kernels.Rows, tokens: Scalar
 ) -> tuple[Tree, dict[str, Scalar], Annotated[Array, "R E"]]:

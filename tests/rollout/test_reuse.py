@@ -27,13 +27,14 @@ def appender(problem):
     ids=["lora", "mesh", "too few places"],
 )
 def test_appended_turns_run_only_their_new_tokens_and_give_the_same_logprobs(options, reused, monkeypatch):
-    fresh, extend = [], reuse._extend
+    fresh, fill = [], prefill.fill
 
-    def spy(model, variables, known, slots, tokens, *rest):
-        fresh.append(int((slots < tokens.shape[1]).sum()))
-        return extend(model, variables, known, slots, tokens, *rest)
+    def spy(model, weights, caches, batch, *rest):
+        if batch.slots is not None:
+            fresh.append(int((batch.slots < batch.subtree_end.shape[1]).sum()))
+        return fill(model, weights, caches, batch, *rest)
 
-    monkeypatch.setattr(reuse, "_extend", spy)
+    monkeypatch.setattr(prefill, "fill", spy)
     groups = run_episodes(appender, PROBLEMS, tiny.engine(range(0, 264, 6), **options), Sampling(), group_size=4)
     calls = [call for group in groups for episode in group for call in episode.calls]
     assert {call.reply.truncated for call in calls} == {True, False}
@@ -49,6 +50,6 @@ def test_a_rewritten_prompt_keeps_no_old_pool_alive(monkeypatch):
         reply = yield Call([user(problem.question)], 6)
         return (yield Call([user(problem.question, reply)], 6)).text
 
-    monkeypatch.setattr(prefill, "extend", None)
+    monkeypatch.setattr(reuse, "sources", None)
     [[episode]] = run_episodes(rewriter, PROBLEMS[:1], tiny.engine(), Sampling())
     assert len(episode.calls) == 2

@@ -1,6 +1,5 @@
 """The GPU's loop, through Triton. Each program holds one outer block, and loads the inner ones that it meets."""
 
-import importlib.util
 from typing import Any
 
 import jax
@@ -8,11 +7,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from mmpo_jax.kernels.arrays import Array
+from mmpo_jax.kernels.choosing import HAS_TRITON
 from mmpo_jax.kernels.pallas.sweep import Sweep, Tiles
 
 BLOCK, SMALLEST_BLOCK = 64, 16
-COMPILES = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
-NO_BACKEND = f"JAX {jax.__version__} has no Triton backend for the GPU kernel. Use the portable one, or JAX 0.10."
+COMPILES = HAS_TRITON
+NO_BACKEND = f"JAX {jax.__version__} has no Triton backend for the GPU kernel. Use auto, or JAX 0.10 or 0.11."
 
 
 def run(sweep: Sweep, interpret: bool) -> Tiles:
@@ -41,14 +41,14 @@ def run(sweep: Sweep, interpret: bool) -> Tiles:
         grid=(sweep.heads, len(sweep.meets)),
         in_specs=[pl.BlockSpec(), pl.BlockSpec(), *own(sweep.outer), *(sweep.tile(a, None) for a in sweep.inner)],
         out_specs=own(sweep.results()),
-        compiler_params=None if interpret else _triton_params(),
+        compiler_params=None if interpret else triton_params(),
         interpret=interpret,
         name="forest_attention",
     )
     return call(jnp.argsort(~sweep.meets), sweep.meets.sum(-1), *sweep.outer, *sweep.inner)
 
 
-def _triton_params() -> Any:
+def triton_params() -> Any:
     if not COMPILES:
         raise ValueError(NO_BACKEND)
     from jax.experimental.pallas import triton

@@ -16,7 +16,7 @@ class Sweep(NamedTuple):
     """An array has all heads, fewer that are shared, or one. An inner one may lie along its last axis, `[H, 1, T]`."""
 
     heads: int
-    meets: Annotated[Array, "N N"]  # outer by inner; each block meets itself
+    meets: Annotated[Array, "M N"]  # outer by inner; each outer block meets at least one
     outer: Sequence[Annotated[Array, "H T X"]]
     inner: Sequence[Annotated[Array, "H T X"]]
     sums: Sequence[tuple[int, float]]  # each result's width and first value
@@ -45,5 +45,5 @@ class Sweep(NamedTuple):
             block = number(*step) if number else 0
             return jax.lax.div(head, group), *((0, block) if lying else (block, 0))
 
-        size = self.size if number else self.outer[0].shape[1]
+        size = self.size if number else self.size * self.meets.shape[1]
         return pl.BlockSpec((None, 1, size) if lying else (None, size, array.shape[2]), index)

@@ -12,7 +12,7 @@ BLOCK, SMALLEST_BLOCK = 512, 128
 
 
 def run(sweep: Sweep, interpret: bool) -> Tiles:
-    blocks, outers, inputs = len(sweep.meets), len(sweep.outer), len(sweep.outer) + len(sweep.inner)
+    outers, inputs = len(sweep.outer), len(sweep.outer) + len(sweep.inner)
 
     def kernel(outer: Any, inner: Any, *refs: Any) -> None:
         pair, sums = pl.program_id(1), refs[inputs:]
@@ -39,4 +39,4 @@ def run(sweep: Sweep, interpret: bool) -> Tiles:
     call = pl.pallas_call(
         kernel, sweep.results(), grid_spec=grid, compiler_params=options, interpret=interpret, name="forest_attention"
     )
-    return call(*jnp.nonzero(sweep.meets, size=blocks * (blocks + 1) // 2), *sweep.outer, *sweep.inner)
+    return call(*jnp.nonzero(sweep.meets, size=sweep.meets.size), *sweep.outer, *sweep.inner)

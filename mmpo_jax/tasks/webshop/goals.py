@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import rapidfuzz
 
 from mmpo_jax.data.shop import Instruction, Product
 
@@ -55,6 +54,8 @@ def reward(goal: Goal, bought: Product, attributes: Sequence[str], options: Sequ
 
 
 def similarity(first: str, second: str) -> int:
+    import rapidfuzz
+
     ratio = rapidfuzz.fuzz.token_set_ratio(first, second, processor=rapidfuzz.utils.default_process)
     return 100 if first == second else round(ratio)
 

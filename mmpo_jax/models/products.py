@@ -1,0 +1,47 @@
+"""A layer's matrix products, with and without a low-rank adapter."""
+
+from typing import Annotated, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from mmpo_jax.kernels.arrays import Array
+
+
+class Linear(Protocol):
+    def __call__(self, x: Array, matrix: Array, *, wide: bool = False) -> Array: ...
+
+
+def linear(
+    x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"], *, wide: bool = False
+) -> Annotated[Array, "N O"]:
+    """The product in the precision of `x`. With `wide`, the float32 sums are not rounded back to it."""
+    if wide and x.dtype != jnp.float32:
+        return _wide(x, matrix.astype(x.dtype))
+    return jnp.einsum("ni,oi->no", x, matrix.astype(x.dtype))
+
+
+def adapted(
+    linear: Linear,
+    x: Annotated[Array, "N I"],
+    matrix: Annotated[Array, "O I"],
+    a: Annotated[Array, "R I"],
+    b: Annotated[Array, "O R"],
+) -> Annotated[Array, "N O"]:
+    """`x (matrix + b a)^T`, rounded once. Added to a product that is already in bfloat16, a small update vanishes."""
+    return (linear(x, matrix, wide=True) + linear(linear(x, a), b, wide=True)).astype(x.dtype)
+
+
+@jax.custom_vjp
+def _wide(x: Array, matrix: Array) -> Array:
+    return jnp.einsum("ni,oi->no", x, matrix, preferred_element_type=jnp.float32)
+
+
+def _wide_gradients(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+    """JAX's own rule would multiply in float32, at half the speed or less."""
+    x, matrix = saved
+    d_out = d_out.astype(x.dtype)
+    return d_out @ matrix, d_out.T @ x
+
+
+_wide.defvjp(lambda x, matrix: (_wide(x, matrix), (x, matrix)), _wide_gradients)

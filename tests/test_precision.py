@@ -1,0 +1,106 @@
+"""At the precision that users get. Other tests force true float32 products, which no accelerator takes by default."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mmpo_jax import checkup
+from mmpo_jax.kernels import choosing
+from mmpo_jax.models import products
+from mmpo_jax.rollout.engine import Engine
+from mmpo_jax.rollout.runner import run_episodes
+from mmpo_jax.rollout.sampling import Sampling
+from mmpo_jax.training import update
+from mmpo_jax.training.weights import importance_cap
+from tests import tiny
+from tests.rollout.test_reuse import PROBLEMS, appender
+from tests.training.test_update import begin, random_groups
+
+CHIP = choosing.local_chip()
+SETTINGS = {"gpu": "pallas", "tpu": "pallas"}
+KERNELS = [
+    (dtype, kernel) for dtype in ("float32", "bfloat16") for kernel in choosing.candidates("forest", CHIP, dtype)
+]
+
+
+@pytest.fixture(autouse=True)
+def default_precision():
+    with jax.default_matmul_precision(None):
+        yield
+
+
+@pytest.mark.parametrize(("dtype", "kernel"), KERNELS)
+def test_prefill_extension_and_decode_stay_near_true_float32(dtype, kernel):
+    exact, variables = tiny.model(lora=True)
+    model = exact.clone(dtype=dtype, attention=SETTINGS.get(kernel, kernel))
+    assert model.kernel("forest") == kernel
+    groups = run_episodes(appender, PROBLEMS, Engine(model, variables, tiny.codec(())), Sampling(), group_size=4)
+    gaps = []
+    for call in (call for group in groups for episode in group for call in episode.calls):
+        with jax.default_matmul_precision("highest"):
+            right = np.asarray(tiny.plain_logprobs(exact, variables, call.prompt, call.ids))
+        gaps += list(np.abs(call.logprobs - right[np.arange(len(call.ids)), call.ids]))
+    assert np.mean(gaps) < (0.1 if dtype == "bfloat16" or CHIP.platform == "tpu" else 0.02)
+
+
+@pytest.mark.parametrize(("dtype", "kernel"), KERNELS)
+def test_the_gradient_stays_near_true_float32(dtype, kernel):
+    def gradient(**options):
+        learner, state = begin(update.Objective(supervised=True), lora=True, **options)
+        gradients, _ = learner.gradients(state, learner.fold(random_groups(0)))
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradients)])
+
+    actual, right = gradient(dtype=dtype, attention=SETTINGS.get(kernel, kernel)), gradient(precision="highest")
+    assert np.linalg.norm(actual - right) < 0.2 * np.linalg.norm(right)
+
+
+def test_matmul_precision_reaches_every_product_of_the_gradient():
+    def products_at(precision):
+        learner, state = begin(precision=precision, attention="portable")
+        rows = learner.fold(random_groups(0)).rows[0]
+        text = update.gradient.lower(learner.model, learner.objective, state, {}, rows, np.float32(1)).as_text()
+        return ["HIGHEST" in line for line in text.splitlines() if "dot_general" in line]
+
+    assert all(products_at("highest")) and not any(products_at("default"))
+
+
+def test_highest_makes_the_sampler_and_the_trainer_agree_on_any_device():
+    report = checkup.examine(tiny.smoke(model__matmul_precision="highest", compile_cache=""))
+    [check] = [check for check in report.checks if check.name == "sampler against trainer"]
+    assert check.figures["logprob_gap"] < 1e-4
+
+
+def test_a_small_adapter_survives_its_addition_in_bfloat16():
+    rng = np.random.default_rng(0)
+    x, matrix, a, b = (
+        jnp.array(rng.normal(size=shape), "bfloat16") for shape in [(512, 64), (256, 64), (4, 64), (256, 4)]
+    )
+    b *= 1e-4
+    right = np.float64(x) @ np.float64(a).T @ np.float64(b).T
+    adapted = jax.jit(lambda b: products.adapted(products.linear, x, matrix, a, b))
+    change = np.float64(adapted(b)) - np.float64(adapted(0 * b))
+    assert np.vdot(change, right) / np.vdot(right, right) == pytest.approx(1, abs=0.1)
+    # Added to the rounded product, most of it is lost.
+    rounded = np.asarray(products.linear(x, matrix))
+    change = np.float64(rounded + right.astype(rounded.dtype)) - np.float64(rounded)
+    assert np.vdot(change, right) / np.vdot(right, right) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("platform", "overrides", "cap"),
+    [
+        ("cpu", {}, 0),
+        ("cpu", {"model__dtype": "bfloat16"}, 2),
+        ("gpu", {}, 2),
+        ("tpu", {"model__matmul_precision": "highest"}, 0),
+        ("tpu", {"algorithm__auto_importance": False}, 0),
+        ("cpu", {"algorithm__importance_cap": 5.0}, 5),
+    ],
+)
+def test_importance_weights_are_on_where_the_sampler_and_the_trainer_differ(platform, overrides, cap):
+    config = tiny.smoke(**overrides)
+    options = {"dtype": config.model.dtype, "precision": config.model.matmul_precision, "compiled_for": platform}
+    assert importance_cap(config, dataclasses.replace(tiny.model()[0], **options)) == cap
