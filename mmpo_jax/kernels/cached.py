@@ -14,7 +14,7 @@ from mmpo_jax.kernels.arrays import MASKED, Array, vary_alike
 PIECE = 512
 # A kernel reads whole tiles of this many slots. The dense one reads all slots.
 TILES = {"portable": 128, "cudnn": 128, "gpu": 64, "tpu": PIECE}
-_QUERIES_AT_ONCE = 32  # in the portable kernel; fewer would leave its loop more overhead than work
+_QUERIES_AT_ONCE = 48  # in the portable kernel; fewer would leave its loop more overhead than work
 
 
 class Partial(NamedTuple):
@@ -42,7 +42,7 @@ def cached_attention(
     interpret: bool = False,
 ) -> Partial:
     """Each run's Q queries over its first `length` slots, in float32. It has no gradient."""
-    if kernel == "dense":
+    if kernel == "dense" or (kernel == "portable" and keys.shape[2] <= TILES["portable"]):
         return attend_once(q, keys, values, jnp.arange(keys.shape[2]) < length[:, None, None, None])
     if kernel == "portable":
         return _in_loops(*vary_alike(q, length), keys, values)
