@@ -75,9 +75,20 @@ class Codec:
         return self.tokenizer.backend_tokenizer.decode([int(token) for token in ids], skip_special_tokens=False)
 
     def reply(self, ids: Annotated[HostArray, "L"], *, stopped: bool = False) -> Reply:
-        ended = int(ids[-1]) in self.stop_ids
-        kept = tuple((ids[:-1] if ended else ids).tolist())
-        return Reply(self.decode(kept), kept, truncated=not (ended or stopped))
+        return self.replies([ids], stopped=[stopped])[0]
+
+    def replies(self, ids: Sequence[Annotated[HostArray, "L"]], stopped: Sequence[bool] | None = None) -> list[Reply]:
+        """Decodes a round's samples in one batch. `stopped` marks those that a stop string ended."""
+        if stopped is None:
+            stopped = [False] * len(ids)
+        kept, truncated = [], []
+        for sampled, by_string in zip(ids, stopped, strict=True):
+            tokens = sampled.tolist()
+            by_token = tokens[-1] in self.stop_ids
+            kept.append(tuple(tokens[:-1] if by_token else tokens))
+            truncated.append(not (by_token or by_string))
+        texts = self.tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)
+        return [Reply(*fields) for fields in zip(texts, kept, truncated, strict=True)]
 
     def split(self, text: str, tokens: int) -> list[str]:
         """Cuts text after every `tokens` tokens, between characters. The pieces join to the text."""

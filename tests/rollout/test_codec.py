@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -76,6 +77,18 @@ def test_split_loses_nothing_and_cuts_between_characters(codec):
     assert "".join(codec.split(text, 7)) == text
     assert len(codec.split(text, 7)) > 3
     assert codec.split("", 7) == []
+
+
+def test_a_batch_of_replies_reads_as_transformers_decodes_each(codec):
+    rng, [stop] = np.random.default_rng(0), codec.stop_ids
+    others = [token for token in range(len(codec.tokenizer)) if token != stop]
+    bodies = [rng.choice(others, length).tolist() for length in (0, 9, 300, 40)]
+    sampled = [[stop], [*bodies[1], stop], bodies[2], bodies[3]]
+    replies = codec.replies([np.array(ids, np.int32) for ids in sampled], stopped=[False, False, False, True])
+    assert [reply.text for reply in replies] == [codec.tokenizer.decode(body) for body in bodies]
+    assert [list(reply.ids) for reply in replies] == bodies
+    assert [reply.truncated for reply in replies] == [False, False, True, False]
+    assert codec.replies([]) == []
 
 
 def test_only_the_stop_ids_are_read_from_generation_defaults(tmp_path):
