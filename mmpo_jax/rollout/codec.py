@@ -15,9 +15,11 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.models.tokenizer import ChatTokenizer
 from mmpo_jax.rollout.prompts import Content, Message, Part, Reply, Template, flatten, user
+from mmpo_jax.rollout.words import WordTokenizer
 
 # Some templates print today's date, which would make a resumed run differ from an unbroken one.
 _TEMPLATE_OPTIONS = {"date_string": "26 Jul 2024", "enable_thinking": False}
+_LONGEST_KEPT = 1 << 17  # characters of a prompt whose ids are kept for the next call
 
 
 class Codec:
@@ -52,8 +54,9 @@ class Codec:
             self._true_id[self._backend.token_to_id(self._spellings[token["content"]])] = token["id"]
         self._control = re.compile("|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True))) or "(?!)")
         self._frames: dict[tuple[str, ...], list[str]] = {}
+        self._words = WordTokenizer(self._backend, state)
         # A group's rollouts send the same long text, around replies of their own.
-        self._encode = functools.lru_cache(maxsize=256)(self._encode_spelt)
+        self._encode_kept = functools.lru_cache(maxsize=256)(self._encode_spelt)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> Annotated[HostArray, "P"]:
         """The ids of the messages in the model's chat template, up to the start of its reply."""
@@ -92,7 +95,7 @@ class Codec:
 
     def split(self, text: str, tokens: int) -> list[str]:
         """Cuts text after every `tokens` tokens, between characters. The pieces join to the text."""
-        starts = sorted({0, *(start for start, _ in self._backend.encode(_encodable(text)).offsets[tokens::tokens])})
+        starts = sorted({0, *self._words.starts(_encodable(text), tokens)})
         return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True) if start < end]
 
     def split_stream(self, blocks: Iterable[str], tokens: int) -> Iterator[str]:
@@ -105,7 +108,7 @@ class Codec:
         yield from pieces
 
     def count(self, text: str) -> int:
-        return len(self._backend.encode(_encodable(text)))
+        return self._words.count(_encodable(text))
 
     @functools.cached_property
     def end_of_turn(self) -> int:
@@ -140,8 +143,11 @@ class Codec:
             return calling.removeprefix(before).removesuffix(after) or None
         return None
 
+    def _encode(self, text: str) -> Annotated[HostArray, "L"]:
+        return self._encode_kept(text) if len(text) <= _LONGEST_KEPT else self._encode_spelt(text)
+
     def _encode_spelt(self, text: str) -> Annotated[HostArray, "L"]:
-        return np.asarray(self._backend.encode(_encodable(text)).ids, np.int32)
+        return self._words.ids(_encodable(text))
 
     def _spell(self, part: Part) -> str:
         if isinstance(part, Template):
