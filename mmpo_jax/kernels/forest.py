@@ -22,8 +22,8 @@ class Forest(NamedTuple):
 def shared_length(first: Annotated[HostArray, "L"], second: Annotated[HostArray, "M"]) -> int:
     """The length of the longest common prefix."""
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if differences.size else length
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 def depth_first(sequences: Sequence[Annotated[HostArray, "L"]]) -> list[tuple[int, int]]:
@@ -45,19 +45,26 @@ def fold(sequences: Sequence[Ids]) -> Forest:
     arrays = [np.asarray(sequence, np.int32) for sequence in sequences]
     if any(array.ndim != 1 for array in arrays):
         raise ValueError("fold takes a sequence of one-dimensional token sequences")
-    visits = depth_first(arrays)
-    size = sum(len(arrays[index]) - shared for index, shared in visits)
+    return fold_visits(arrays, depth_first(arrays))
+
+
+def fold_visits(sequences: Sequence[Annotated[HostArray, "L"]], visits: Sequence[tuple[int, int]]) -> Forest:
+    """`fold`, for sequences whose `depth_first` order is known."""
+    size = sum(len(sequences[index]) - shared for index, shared in visits)
     tokens, positions, subtree_end = (np.empty(size, np.int32) for _ in range(3))
+    counting = np.arange(size, dtype=np.int32)
     path = np.empty(0, np.int32)
-    slots = [path] * len(arrays)
+    slots = [path] * len(sequences)
     used = 0
     for index, shared in visits:
         subtree_end[path[shared:]] = used
-        fresh = np.arange(used, used + len(arrays[index]) - shared, dtype=np.int32)
-        tokens[fresh] = arrays[index][shared:]
-        positions[fresh] = np.arange(shared, len(arrays[index]))
-        slots[index] = path = np.concatenate([path[:shared], fresh])
-        used += len(fresh)
+        length = len(sequences[index])
+        fresh = slice(used, used + length - shared)
+        tokens[fresh] = sequences[index][shared:]
+        positions[fresh] = counting[shared:length]
+        path = np.concatenate([path[:shared], counting[fresh]])
+        slots[index] = path
+        used = fresh.stop
     subtree_end[path] = used
     return Forest(tokens, positions, subtree_end, slots)
 

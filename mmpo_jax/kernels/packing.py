@@ -1,12 +1,14 @@
 """Deals a forest into rows of a fixed length, each with its own list of loss entries."""
 
+import collections
+import itertools
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from mmpo_jax.kernels.arrays import HostArray
-from mmpo_jax.kernels.forest import Ids, depth_first, fold, pad
+from mmpo_jax.kernels.forest import Ids, depth_first, fold_visits
 
 
 class Rows(NamedTuple):
@@ -54,19 +56,26 @@ def pack(
     if any(len(prompt) == 0 for prompt in prompts):
         raise ValueError("a prompt needs at least one token to predict the reply from")
     inputs = [
-        np.concatenate([prompt, reply[:-1]]).astype(np.int32) if len(reply) else np.empty(0, np.int32)
+        np.concatenate([prompt, reply[:-1]]).astype(np.int32, copy=False) if len(reply) else np.empty(0, np.int32)
         for prompt, reply in zip(prompts, replies, strict=True)
     ]
-    dealt = deal(inputs, row_length)
+    dealer = Dealer(inputs)
+    dealt = dealer.deal(row_length)
     entries = max((sum(len(replies[index]) for index in members) for members in dealt), default=0)
     rows = _blank(len(dealt), row_length, entries)
     for row, members in enumerate(dealt):
-        forest = fold([inputs[index] for index in members])
-        rows.length[row] = len(forest.tokens)
-        rows.tokens[row], rows.positions[row], rows.subtree_end[row], _ = pad(forest, row_length)
+        # A row's members are in depth-first order already. Its first shares nothing with the row before.
+        shared = [0, *(dealer.shared[index] for index in members[1:])]
+        forest = fold_visits([inputs[index] for index in members], list(enumerate(shared)))
+        size = len(forest.tokens)
+        rows.length[row] = size
+        rows.tokens[row, :size] = forest.tokens
+        rows.positions[row, :size] = forest.positions
+        rows.subtree_end[row, :size] = forest.subtree_end
         used = 0
         for index, slots in zip(members, forest.slots, strict=True):
-            span = row, slice(used, used := used + len(replies[index]))
+            span = row, slice(used, used + len(replies[index]))
+            used += len(replies[index])
             rows.slot[span] = slots[len(prompts[index]) - 1 :]
             rows.target[span] = replies[index]
             rows.advantage[span] = 0 if advantages is None else advantages[index]
@@ -78,31 +87,48 @@ def pack(
 
 def deal(sequences: Sequence[Annotated[HostArray, "L"]], row_length: int) -> list[list[int]]:
     """Shares out the non-empty sequences' indices so that each share folds into at most `row_length` slots."""
-    longest = max(map(len, sequences), default=0)
-    if longest > row_length:
-        raise ValueError(f"a sequence of {longest} tokens does not fit in a row of {row_length}")
-    visits = [(index, shared) for index, shared in depth_first(sequences) if len(sequences[index])]
-    lengths = np.array([len(sequences[index]) for index, _ in visits], np.int64)
-    shared = np.array([shared for _, shared in visits], np.int64)
-    folded = np.concatenate([[0], np.cumsum(lengths - shared)])
+    return Dealer(sequences).deal(row_length)
 
-    # A row is a run of the depth-first order, and starting one repeats the prefix that its first sequence shares.
-    # cost[end] is the least cost of the first `end` sequences, where a row costs its repeats and a fee for its padding.
-    fee = row_length // 4 + 1
-    cost, starts = np.zeros(len(visits) + 1, np.int64), np.zeros(len(visits) + 1, np.int64)
-    first = 0
-    for end in range(1, len(visits) + 1):
-        while shared[first] + folded[end] - folded[first] > row_length:
-            first += 1
-        options = cost[first:end] + shared[first:end] + fee
-        starts[end] = end - 1 - options[::-1].argmin()
-        cost[end] = options.min()
 
-    dealt, end = [], len(visits)
-    while end:
-        dealt.append([index for index, _ in visits[starts[end] : end]])
-        end = int(starts[end])
-    return dealt[::-1]
+class Dealer:
+    """Sorts sequences once, so that `deal` can be tried at many row lengths."""
+
+    def __init__(self, sequences: Sequence[Annotated[HostArray, "L"]]) -> None:
+        # By index, in depth-first order: the prefix length that each non-empty sequence shares with the one before.
+        self.shared = {index: shared for index, shared in depth_first(sequences) if len(sequences[index])}
+        self._longest = max(map(len, sequences), default=0)
+        fresh = (len(sequences[index]) - shared for index, shared in self.shared.items())
+        self._folded = [0, *itertools.accumulate(fresh)]  # the slots that the first n of them fold into
+
+    def deal(self, row_length: int) -> list[list[int]]:
+        if self._longest > row_length:
+            raise ValueError(f"a sequence of {self._longest} tokens does not fit in a row of {row_length}")
+        order, shared, folded = list(self.shared), list(self.shared.values()), self._folded
+
+        # A row is a run of the depth-first order, and starting one repeats the prefix that its first sequence shares.
+        # It costs those repeats and a fee for its padding. `cost` is the least cost of the first `end` sequences, and
+        # starts[end] is where their last row then starts.
+        fee = row_length // 4 + 1
+        cost, starts = 0, [0]
+        options = collections.deque[tuple[int, int]]()  # (cost, start) for that row, cheapest and earliest first
+        first = 0  # the earliest start from which the row still fits
+        for end in range(1, len(order) + 1):
+            newest = cost + shared[end - 1] + fee
+            while options and options[-1][0] >= newest:
+                options.pop()
+            options.append((newest, end - 1))
+            while shared[first] + folded[end] - folded[first] > row_length:
+                first += 1
+            while options[0][1] < first:
+                options.popleft()
+            cost, start = options[0]
+            starts.append(start)
+
+        dealt, end = [], len(order)
+        while end:
+            dealt.append(order[starts[end] : end])
+            end = starts[end]
+        return dealt[::-1]
 
 
 def _blank(rows: int, length: int, entries: int) -> Rows:

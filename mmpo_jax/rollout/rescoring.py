@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from mmpo_jax.kernels import Rows, logprobs_and_entropy, pack
 from mmpo_jax.kernels.arrays import Array, HostArray
-from mmpo_jax.kernels.packing import deal
+from mmpo_jax.kernels.packing import Dealer
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.decoder import unembedding
 from mmpo_jax.models.sharding import BY_ROW, WHOLE, constrain, on_each_shard
@@ -42,12 +42,14 @@ def pack_evenly(
 ) -> Rows:
     """`pack`, with rows as short as they can be without another micro-batch, so that no shard is left idle."""
     calls = [np.concatenate([prompt, reply[:-1]]) for prompt, reply in zip(prompts, replies, strict=True)]
-    length = max(row_tokens, shortest := max(map(len, calls), default=0) + 1)
+    shortest = max(map(len, calls), default=0) + 1
+    length = max(row_tokens, shortest)
     if shards > 1:
-        most, lengths = -(-len(deal(calls, length)) // shards) * shards, range(shortest, length, max(1, length // 32))
-        length = [*lengths, length][
-            bisect.bisect(lengths, False, key=lambda shorter: len(deal(calls, shorter)) <= most)
-        ]
+        dealer = Dealer(calls)
+        most = -(-len(dealer.deal(length)) // shards) * shards
+        shorter = range(shortest, length, max(1, length // 32))
+        first_to_fit = bisect.bisect(shorter, False, key=lambda tried: len(dealer.deal(tried)) <= most)
+        length = [*shorter, length][first_to_fit]
     return pack(prompts, replies, length, **entries)
 
 

@@ -1,9 +1,12 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from mmpo_jax import kernels
+from mmpo_jax.kernels.packing import Dealer
 from tests.kernels import plain
 
 
@@ -38,6 +41,23 @@ def test_pack_gives_every_reply_token_one_entry_under_its_own_context(seed):
     assert sorted(found) == expected
     for row, used in enumerate(rows.length):
         assert rows.subtree_end[row, used:].tolist() == list(range(used + 1, length + 1))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_one_dealer_finds_the_cheapest_cut_of_the_sorted_sequences_at_every_length(seed):
+    sequences = plain.random_sequences(np.random.default_rng(seed), 9)
+    dealer, ordered = Dealer([np.array(s, np.int32) for s in sequences]), sorted(sequences)
+
+    def cost(rows, length):
+        sizes = [len({tuple(s[: i + 1]) for s in row for i in range(len(s))}) for row in rows]
+        return sum(sizes) + len(rows) * (length // 4 + 1) if max(sizes) <= length else np.inf
+
+    cuts = [cut for count in range(9) for cut in itertools.combinations(range(1, 9), count)]
+    ways = [[ordered[start:end] for start, end in itertools.pairwise([0, *cut, 9])] for cut in cuts]
+    for spare in (30, 0, 11, 3):
+        length = max(map(len, sequences)) + spare
+        rows = [[sequences[index] for index in row] for row in dealer.deal(length)]
+        assert rows in ways and cost(rows, length) == min(cost(way, length) for way in ways)
 
 
 def test_trees_that_fit_are_not_split():
