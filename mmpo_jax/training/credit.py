@@ -17,6 +17,8 @@ from mmpo_jax.rollout import Episode
 from mmpo_jax.rollout.blocks import bucket
 from mmpo_jax.training.learner import Sample
 
+_TURN_STEP = 32  # turns are padded to a multiple of this, so that a new length rarely compiles
+
 _turn_advantages = jax.jit(kernels.turn_advantages)
 _group_advantages = jax.jit(kernels.group_advantages, static_argnames="scale")
 
@@ -74,7 +76,7 @@ class Credit:
         outcome = np.array([episode.reward for episode in episodes], np.float32).reshape(shape)
         of_answer = np.asarray(_group_advantages(outcome, scale=self.scale)).ravel()
         turns = np.array([len(episode.turns) for episode in episodes])
-        mask = np.arange(bucket(int(turns.max()))) < turns[:, None]
+        mask = np.arange(bucket(int(turns.max()), _TURN_STEP)) < turns[:, None]
         of_turn = mask * of_answer[:, None]
         if self.turn_bonus:
             bonus = np.zeros(mask.shape, np.float32)

@@ -3,7 +3,7 @@ import pytest
 
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import CallRecord, Episode, Problem, Reply, Turn
-from mmpo_jax.training import batches
+from mmpo_jax.training import batches, credit
 from mmpo_jax.training.credit import Credit
 from tests import tiny
 from tests.kernels import plain
@@ -32,6 +32,19 @@ def test_mmpo_credits_turns_by_entropy_and_the_answer_by_the_outcome_alone():
 def test_outcome_only_algorithms(name, size):
     actual = assign([episode(1, [None]), episode(0, [None])], algorithm__name=name)
     np.testing.assert_allclose(actual, [size, size, -size, -size], atol=1e-5)
+
+
+def test_episodes_of_up_to_32_turns_share_one_compiled_shape(monkeypatch):
+    shapes, compiled = set(), credit._turn_advantages
+
+    def noting(bonus, *others, **options):
+        shapes.add(bonus.shape)
+        return compiled(bonus, *others, **options)
+
+    monkeypatch.setattr(credit, "_turn_advantages", noting)
+    for turns in (1, 3, 7, 20, 32):
+        assign([episode(1, [1] * turns), episode(0, [2])])
+    assert shapes == {(1, 2, 32)}
 
 
 def test_the_gated_bonus_ranks_successes_by_entropy_and_failures_alike():
