@@ -54,7 +54,8 @@ def gather(value: _Item) -> list[_Item]:
         size = min(max(_SMALLEST_PIECE, 1 << (longest - sent).bit_length()), _LARGEST_PIECE)  # few shapes compile
         pieces.append(exchange(sent, size))
         sent += size
-    by_host = dict(pickle.loads(row[8:].tobytes()) for row in np.concatenate(pieces, axis=1))
+    messages = (b"".join(np.ascontiguousarray(piece[row]).data for piece in pieces) for row in range(count()))
+    by_host = dict(pickle.loads(memoryview(message)[8:]) for message in messages)
     return [by_host[host] for host in range(count())]
 
 

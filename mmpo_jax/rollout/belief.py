@@ -2,9 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Annotated
 
+from mmpo_jax import hosts
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError, suggest
+from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.calls import Call, Problem
 from mmpo_jax.rollout.episodes import Episode, Turn
@@ -49,18 +52,27 @@ class Probe:
 
         An episode with a memory too long to probe fails.
         """
+        probed = [
+            (number, episode, turns(episode.turns))
+            for number, group in enumerate(groups)
+            for episode in group
+            if episode.failure is None
+        ]
+
+        def encode(item: tuple[int, Episode, list[Turn]]) -> list[Annotated[HostArray, "P"]]:
+            _, episode, chosen = item
+            return [backend.codec.encode(self.call(episode.problem, turn.content).messages) for turn in chosen]
+
         distinct: dict[bytes, tuple[Request, list[Turn]]] = {}
-        for number, group in enumerate(groups):
-            for episode in group:
-                for turn in turns(episode.turns) if episode.failure is None else ():
-                    prompt = backend.codec.encode(self.call(episode.problem, turn.content).messages)
-                    request = Request(prompt, self.max_tokens, group=number)
-                    try:
-                        check_fit(request, backend.codec, backend.context)
-                    except UserError as error:
-                        episode.failure = f"A memory is too long to probe. {error}"
-                        break
-                    distinct.setdefault(prompt.tobytes(), (request, []))[1].append(turn)
+        for (number, episode, chosen), prompts in zip(probed, hosts.spread(encode, probed), strict=True):
+            for turn, prompt in zip(chosen, prompts, strict=True):
+                request = Request(prompt, self.max_tokens, group=number)
+                try:
+                    check_fit(request, backend.codec, backend.context)
+                except UserError as error:
+                    episode.failure = f"A memory is too long to probe. {error}"
+                    break
+                distinct.setdefault(prompt.tobytes(), (request, []))[1].append(turn)
         records = backend.respond([request for request, _ in distinct.values()], GREEDY)
         for (_, alike), record in zip(distinct.values(), records, strict=True):
             for turn in alike:

@@ -1,7 +1,8 @@
 """RULER-HotpotQA: a question's own paragraphs among others from the same split, shuffled and numbered."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.scoring import qa_scores
 from mmpo_jax.tasks.interface import Evidence, Reading, Task
 
+# A long problem visits each example several times. This many hold HotpotQA's dev split, in about 70 MB.
+_KEPT_EXAMPLES = 8192
+
 
 class Hotpot(Task):
     needs_documents = True  # in the records themselves
@@ -25,6 +29,7 @@ class Hotpot(Task):
         self._splits, notes = load_splits(config.task)
         self.notes = notes + check_splits(self._splits, config.task, documents=self.needs_documents)
         self.generated = any(split.generated for split in self._splits.values())
+        self._documents_of = functools.lru_cache(maxsize=_KEPT_EXAMPLES)(self._read_documents)
 
     def size(self, split: str) -> int:
         return len(self._splits[split].examples)
@@ -32,7 +37,8 @@ class Hotpot(Task):
     def problem(self, split: str, index: int, rng: np.random.Generator) -> Reading:
         example = self._splits[split].examples[index]
         documents = _own_documents(example, self._documents, rng)
-        others = _other_documents(self._splits[split].examples, set(example.documents), rng)
+        documents_of = functools.partial(self._documents_of, split)
+        others = _other_documents(documents_of, len(self._splits[split].examples), set(example.documents), rng)
         documents += itertools.islice(others, max(0, self._documents - len(documents)))
         if len(documents) < self._documents:
             raise UserError(
@@ -64,6 +70,9 @@ class Hotpot(Task):
         texts = np.array([sum(len(item.text) for item in example.documents) for example in self._splits[split].checked])
         return [int((questions + np.minimum(texts, most)).argmax()) for most in (0, 4 * self._chunk_tokens, np.inf)]
 
+    def _read_documents(self, split: str, index: int) -> tuple[Document, ...]:
+        return self._splits[split].examples[index].documents
+
 
 def _own_documents(example: Example, count: int, rng: np.random.Generator) -> list[Document]:
     """The supporting documents always, and the example's others as far as there is room. All, if none is marked."""
@@ -75,14 +84,18 @@ def _own_documents(example: Example, count: int, rng: np.random.Generator) -> li
     return needed + [spare[i] for i in rng.permutation(len(spare))[: max(0, count - len(needed))]]
 
 
-def _other_documents(examples: Sequence[Example], seen: set[Document], rng: np.random.Generator) -> Iterator[Document]:
+def _other_documents(
+    documents_of: Callable[[int], Sequence[Document]], examples: int, seen: set[Document], rng: np.random.Generator
+) -> Iterator[Document]:
     """Each unseen document once, in random order: one from each example in turn, so that no pool is ever built."""
-    unspent = rng.permutation(len(examples)).tolist()
+    unspent = rng.permutation(examples).tolist()
     while unspent:
         visiting, unspent = unspent, []
         for index in visiting:
-            if fresh := [document for document in examples[index].documents if document not in seen]:
-                seen.add(chosen := fresh[rng.integers(len(fresh))])
+            fresh = [document for document in documents_of(index) if document not in seen]
+            if fresh:
+                chosen = fresh[rng.integers(len(fresh))]
+                seen.add(chosen)
                 unspent.append(index)
                 yield chosen
 

@@ -10,6 +10,7 @@ import numpy as np
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.rollout import Problem
 from mmpo_jax.tasks import Task
+from mmpo_jax.tasks.building import build_problems
 
 _Item = TypeVar("_Item")
 
@@ -31,10 +32,8 @@ def indices(size: int, count: int, seed: tuple[int, ...], step: int) -> list[int
 
 
 def problems(task: Task, count: int, seed: tuple[int, ...], step: int) -> list[Problem]:
-    return [
-        task.problem("train", index, np.random.default_rng([Stream.PROBLEM, *seed, step, number]))
-        for number, index in enumerate(indices(task.size("train"), count, seed, step))
-    ]
+    seeds = [[Stream.PROBLEM, *seed, step, number] for number in range(count)]
+    return build_problems(task, "train", indices(task.size("train"), count, seed, step), seeds)
 
 
 def mini_batches(groups: Sequence[_Item], count: int, seed: int, step: int) -> list[list[_Item]]:
