@@ -13,7 +13,7 @@ from mmpo_jax.config.schema import FROZEN, length_unit
 from mmpo_jax.evaluation import cells, methods
 from mmpo_jax.evaluation.cells import Row
 from mmpo_jax.evaluation.frozen.run import evaluate_frozen
-from mmpo_jax.evaluation.heldout import heldout_problems
+from mmpo_jax.evaluation.heldout import SharedProblems
 from mmpo_jax.evaluation.judging import open_judge
 from mmpo_jax.evaluation.setup import Setup, prepare_heldout
 from mmpo_jax.models.weights import Tree
@@ -23,7 +23,6 @@ from mmpo_jax.runs.record import make_record
 from mmpo_jax.runs.results import claim_results
 from mmpo_jax.runs.terminal import announce, say
 from mmpo_jax.runs.trajectories import as_row
-from mmpo_jax.tasks import Reading
 
 
 def evaluate(config: Config, out: str | os.PathLike[str] | None = None) -> list[Row]:
@@ -37,11 +36,15 @@ def evaluate(config: Config, out: str | os.PathLike[str] | None = None) -> list[
     first = next(iter(planned.values()))
     announce(record := make_record(config, first.inputs(), generated=first.task.generated))
     weights, results = functools.cache(first.weights), dict[tuple[str, int], tuple[Setup, list[Row]]]()
+    several_methods = len({method for method, _ in planned}) > 1
+    problems = None
     with claim_results(record, out) as folder:
         for (method, length), setup in planned.items():
+            if problems is None or problems.task is not setup.task:  # each length has a task of its own
+                problems = SharedProblems(setup.task, setup.codec, keep=several_methods)
             variant = {"best_of_n": config.eval.samples, "full_context": config.eval.yarn_factor}.get(method)
             path = folder / (f"{method}_{length}" + (f"_x{variant:g}" if variant else "") + ".jsonl")
-            rows = _results(setup, method, path, weights)
+            rows = _results(setup, method, problems, path, weights)
             for row, verdict in zip(rows, judge.verdicts(rows, folder) if judge else (), strict=False):
                 row["scores"][cells.JUDGED] = None if verdict is None else float(verdict)
             for name in methods.result_names(method):
@@ -75,7 +78,9 @@ def plan(config: Config) -> dict[tuple[str, int], Setup]:
     return planned
 
 
-def _results(setup: Setup, method: str, path: pathlib.Path, weights: Callable[[], Tree]) -> list[Row]:
+def _results(
+    setup: Setup, method: str, problems: SharedProblems, path: pathlib.Path, weights: Callable[[], Tree]
+) -> list[Row]:
     names, count = methods.result_names(method), min(setup.config.eval.problems, setup.task.size("eval"))
     rows, each = read_lines(path), len(names)
     done = len(rows) // each
@@ -83,11 +88,15 @@ def _results(setup: Setup, method: str, path: pathlib.Path, weights: Callable[[]
     if retried or done < count:
         write_lines(path, rows := rows[: done * each])  # drops what an interrupted write left
         backend = setup.backend(weights)
-        size = methods.batch_size(setup, method, heldout_problems(setup.task, 1)[0])
+        size = methods.batch_size(setup, method, problems.between(0, 1)[0].problem)
         with tqdm(desc=path.stem, total=count, initial=min(done, count) - len(retried), unit="question") as bar:
             for first, end in (*_batches(retried, size), *_batches(range(done, count), size)):
-                groups = methods.play(setup, method, backend, heldout_problems(setup.task, end, first), first)
-                rows[first * each : end * each] = new = [row for group in groups for row in _rows(setup, names, group)]
+                batch = problems.between(first, end)
+                groups = methods.play(setup, method, backend, [counted.problem for counted in batch], first)
+                new: list[Row] = []
+                for group, counted in zip(groups, batch, strict=True):
+                    new += _rows(setup, names, group, counted.tokens)
+                rows[first * each : end * each] = new
                 write_text(path, "".join(map(to_line, rows if first < done else new)), append=first >= done)
                 bar.update(end - first)
     rows = rows[: count * each]
@@ -108,9 +117,7 @@ def _batches(numbers: Iterable[int], size: int) -> list[tuple[int, int]]:
     return runs
 
 
-def _rows(setup: Setup, names: Sequence[str], episodes: Sequence[Episode]) -> Iterator[Row]:
-    problem = episodes[0].problem
-    tokens = sum(map(setup.codec.count, problem.chunks)) if isinstance(problem, Reading) else 0
+def _rows(setup: Setup, names: Sequence[str], episodes: Sequence[Episode], tokens: int) -> Iterator[Row]:
     for name, episode in zip(names, episodes, strict=True):
         row = as_row(episode)
         kept = {key: row[key] for key in ("id", "question", "answers", "answer", "failure", "scores", "stats")}

@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from mmpo_jax import hosts
 from mmpo_jax.config import Config, resolve
 from mmpo_jax.config.loading import overridden
@@ -51,7 +49,6 @@ _USED_BY = {
     "retrieval_url": ("multi_qa",),
     "sessions": ("supersede",),
 }
-_REHEARSED_PROBLEMS = 8
 HELD_OUT = 0  # in a seed; training's streams count from 1
 
 
@@ -65,8 +62,7 @@ class Setup(Policy):
         return {"model.name": self.describe(), "task.eval_data": self.task.describe("eval")}
 
     def rehearse(self, split: str, *, probed: bool) -> None:
-        for index in sorted({*self.task.longest(split), *range(min(self.task.size(split), _REHEARSED_PROBLEMS))}):
-            problem = self.task.problem(split, index, np.random.default_rng(index))
+        for problem in heldout.rehearsed_problems(self.task, split):
             rehearse(self.agent, problem, self.probe if probed else None, self.codec, self.context)
 
     def play(self, backend: Backend, problems: Sequence[Problem], sampling: Sampling, **options: Any) -> Groups:
