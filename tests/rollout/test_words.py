@@ -14,7 +14,17 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from mmpo_jax.rollout import words
 from mmpo_jax.rollout.words import WordTokenizer
 
-PIECES = [*" " * 8, *"\n\n\r\t\xa0\u2000\u3000\x1c\x85", *"ab.,'1猫é😀", "\u0301", "e\u0301", "the", "'s", "2024", "<s>"]
+PIECES = [
+    *" " * 8,
+    *"\n\n\r\t\xa0\u2000\u3000\x1c\x85",
+    *"ab.,'1猫é😀",
+    "\u0301",
+    "e\u0301",
+    "the",
+    "'s",
+    "2024",
+    "<s>",
+]
 
 
 def texts(count, seed):
