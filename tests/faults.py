@@ -179,8 +179,8 @@ FAULTS = {
     ),
     "a reused cache holds an idle row's slot": (
         "rollout/engine.py",
-        "min(len(record.ids), request.max_tokens - 1)",
-        "len(record.ids)",
+        "min(len(ids), request.max_tokens - 1)",
+        "len(ids)",
         "test_appended_turns_run_only_their_new_tokens",
     ),
     "surviving turns are trained again": (

@@ -14,10 +14,17 @@ from mmpo_jax.models.weights import describe
 from mmpo_jax.planning import plan, planner
 from mmpo_jax.planning.programs import programs
 from mmpo_jax.planning.workload import workload
+from mmpo_jax.runs import sources
 from mmpo_jax.runs.policy import make_model
 from mmpo_jax.training.experiment import build
 from mmpo_jax.training.trainer import Trainer
 from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def no_gpu_compiler(monkeypatch):
+    """`make gpus` plans with it. These tests are of the estimate, wherever they run."""
+    monkeypatch.setattr(planner, "gpu_devices", lambda chip, count: [])
 
 
 @pytest.mark.parametrize(("size", "billions"), [("0.5B", 0.49), ("3B", 3.09), ("7B", 7.61), ("14B", 14.7)])
@@ -42,7 +49,7 @@ def test_the_planned_arrays_are_those_of_a_real_trainer():
 
 
 def test_a_paper_preset_is_estimated_with_no_download_and_told_what_to_change(monkeypatch, capsys):
-    monkeypatch.setattr(planner, "open_source", None)
+    monkeypatch.setattr(sources, "open_source", None)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with pytest.raises(SystemExit, match="1"):
         command.main(
@@ -57,7 +64,12 @@ def test_a_paper_preset_is_estimated_with_no_download_and_told_what_to_change(mo
     ("preset", "overrides", "topology", "fits"),
     [
         ("hotpot:one_gpu", {}, "h100:1", True),
-        ("hotpot:one_gpu", {"rollout.max_rows": 64}, "h100:1", False),  # only its evaluation is too large
+        ("hotpot:one_gpu", {"rollout.max_rows": 4096, "eval.problems": 4096}, "h200:1", True),  # the pool is cut to fit
+        ("hotpot:one_gpu", {"model.remat": False}, "h100:1", False),
+        ("hotpot:one_gpu", {}, "l4:1", False),
+        ("hotpot:small", {}, "t4:1", True),
+        ("hotpot:small", {}, "a100_40:1", True),
+        ("hotpot:paper_7b", {"learner.tensor": 1}, "h100:16", True),
         ("hotpot:paper_7b", {}, "h100:16", True),
         ("memact:paper_7b", {}, "h100:16", True),
         ("memact:paper_14b", {}, "h100:32", True),
@@ -74,6 +86,7 @@ def test_the_presets_fit_by_the_estimate(preset, overrides, topology, fits):
         ("h10:8", {}, "Did you mean 'h100'"),
         ("h100:2", {}, "do not fit the 2"),
         ("h100:8", {"mesh.tensor": 8}, r"mesh.tensor=8 .* key/value heads \(4\)"),
+        ("h100:8", {"learner.tensor": 3}, "learner.tensor=3 does not divide"),
         ("h100:12", {}, r"mesh.fsdp=3 .* width"),
         ("h100:8", {"agent.name": "tests.outside:appender"}, "nearest built-in"),
     ],
@@ -85,7 +98,7 @@ def test_mistakes(topology, overrides, named):
 
 @pytest.mark.parametrize(
     ("platform", "attention", "kernel"),
-    [("gpu", "auto", ""), ("gpu", "pallas", "__gpu$xla.gpu.triton"), ("tpu", "auto", "tpu_custom_call")],
+    [("gpu", "dense", ""), ("gpu", "pallas", "__gpu$xla.gpu.triton"), ("tpu", "auto", "tpu_custom_call")],
 )
 def test_the_steps_export_for_accelerators_with_the_right_kernel(platform, attention, kernel):
     config = tiny.smoke(model__attention=attention, model__dtype="bfloat16")
@@ -97,4 +110,4 @@ def test_the_steps_export_for_accelerators_with_the_right_kernel(platform, atten
     for program in programs(config, model, workload(config)):
         text = exported(program, platform).mlir_module()
         found = [name for name in ("__gpu$xla.gpu.triton", "tpu_custom_call") if name in text]
-        assert found == ([kernel] if kernel and program.name in ("prefill", "gradient") else [])
+        assert found == ([kernel] if kernel and program.name in ("prefill", "decode", "gradient") else [])

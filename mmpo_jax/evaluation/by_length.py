@@ -35,7 +35,7 @@ def evaluate(config: Config, out: str | os.PathLike[str] | None = None) -> list[
     planned, judge = plan(config), open_judge(config)
     first = next(iter(planned.values()))
     announce(record := make_record(config, first.inputs(), generated=first.task.generated))
-    weights, results = functools.cache(first.weights), dict[tuple[str, int], tuple[Setup, list[Row]]]()
+    weights, results = functools.cache(first.engine_weights), dict[tuple[str, int], tuple[Setup, list[Row]]]()
     several_methods = len({method for method, _ in planned}) > 1
     problems = None
     with claim_results(record, out) as folder:
@@ -87,8 +87,8 @@ def _results(
     retried = [number for number in range(min(done, count)) if rows[number * each].get("act_failed")]
     if retried or done < count:
         write_lines(path, rows := rows[: done * each])  # drops what an interrupted write left
-        backend = setup.backend(weights)
         size = methods.batch_size(setup, method, problems.between(0, 1)[0].problem)
+        backend = setup.backend(weights, methods.workload(setup, method, size))
         with tqdm(desc=path.stem, total=count, initial=min(done, count) - len(retried), unit="question") as bar:
             for first, end in (*_batches(retried, size), *_batches(range(done, count), size)):
                 batch = problems.between(first, end)

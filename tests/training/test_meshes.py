@@ -15,6 +15,8 @@ from mmpo_jax.planning.workload import workload
 from mmpo_jax.rollout.blocks import Block, admit
 from mmpo_jax.rollout.rescoring import pack_evenly
 from mmpo_jax.rollout.sampling import GREEDY
+from mmpo_jax.training.experiment import build
+from mmpo_jax.training.trainer import Trainer
 from tests import tiny
 from tests.rollout.test_engine import STOP_IDS, ids_of, requests
 from tests.training.test_update import assert_close, begin, random_groups
@@ -78,3 +80,15 @@ def test_blocks_go_home_and_otherwise_spread_over_the_shards():
 def test_rows_are_shortened_until_every_shard_has_one(calls, shards, lengths):
     rows = pack_evenly([np.full(10, call) for call in range(calls)], [np.zeros(1)] * calls, 100, shards)
     assert rows.length.tolist() == lengths
+
+
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_update_may_take_another_split_than_decode(rank):
+    def steps(**mesh):
+        trainer = Trainer(build(tiny.smoke(model__lora_rank=rank, task__reward="tests.outside:low_ids", **mesh)))
+        rows = [trainer.rl_step(step)[0] for step in (1, 2)]
+        return trainer, [row[name] for row in rows for name in ("reward", "grad_norm")]
+
+    trainer, split = steps(mesh__tensor=2, learner__tensor=1)
+    assert (trainer.engine().model.mesh.axis_sizes, trainer.learner.model.mesh.axis_sizes) == ((1, 1, 2), (1, 2, 1))
+    assert split == pytest.approx(steps()[1], rel=1e-3) and min(split) > 0

@@ -145,3 +145,24 @@ def test_the_supervised_loss_is_the_mean_negative_logprob():
         np.asarray(tiny.plain_logprobs(*tiny.model(), c.prompt, c.ids))[np.arange(len(c.ids)), c.ids] for c in calls
     ]
     assert learner.step(state, [groups], 1e-3)[1]["loss"] == pytest.approx(-np.concatenate(logprobs).mean(), abs=1e-4)
+
+
+def test_one_mini_batch_gets_its_importance_weights_with_no_extra_pass(monkeypatch):
+    def step(mini_batches):
+        learner, state = begin(Objective(), importance_cap=2.0)
+        _, stats = learner.step(state, mini_batches, 1e-3)
+        return stats["loss"], stats["grad_norm"], stats["logprob_gap"]
+
+    with_its_own_pass = step([random_groups(3), []])
+    monkeypatch.setattr(Learner, "_reweigh", None)
+    assert step([random_groups(3)]) == pytest.approx(with_its_own_pass, rel=1e-4)
+
+
+def test_equal_replies_with_more_entries_than_a_row_has_are_all_trained():
+    (learner, state), [[sample, *_]] = begin(), random_groups(0, 1)
+    call = dataclasses.replace(sample.call, prompt=np.arange(5), ids=np.arange(50), logprobs=np.full(50, -6.0))
+    groups = [[Sample(call, advantage) for advantage in np.linspace(-1, 2, 7)]]
+    batch = learner.fold(groups)
+    assert [rows.mask.shape for rows in batch.rows] == [(1, 128)] * 3
+    expected = jax.grad(plain_loss)(state.trained, learner.frozen, state.reference, *dense(groups))
+    assert_close(learner.gradients(state, batch)[0], expected)

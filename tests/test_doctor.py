@@ -1,0 +1,63 @@
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from mmpo_jax import checkup, doctor
+from mmpo_jax.checkup.trial import Trial
+from mmpo_jax.rollout import engine
+from mmpo_jax.runs import compiling
+from mmpo_jax.training.display import Display
+from tests import tiny
+
+
+def test_it_writes_its_checks_with_no_network_data_or_retrieval_library(tmp_path):
+    absent = ["tensorflow_datasets", "bm25s", "rapidfuzz", "array_record"]
+    flags = ["--config=hotpot:smoke", "--config.task.train_data=none.jsonl", f"--out={tmp_path / 'out.json'}"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); from mmpo_jax.doctor import main; main({flags})"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    result = json.loads((tmp_path / "out.json").read_text())
+    checks = {check["name"]: check for check in result["checks"]}
+    assert result["ok"] and result["device"] == jax.devices()[0].device_kind and "checks passed" in printed
+    assert checks["attention, dense, float32"]["gradient of k"] < 1e-5
+    assert all(checks[name]["roofline_share"] > 0 for name in ("prefill", "decode", "update"))
+    assert checks["memory"]["peak_bytes"] > 0 < checks["memory"]["planned_bytes"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_wrong_sampler_and_a_crash_are_found_and_stop_no_other_check(dtype, monkeypatch):
+    def forgetful(model, weights, caches, cursors, **options):
+        return decode(model, weights, caches, cursors._replace(shared_length=cursors.shared_length // 2), **options)
+
+    decode = engine.decode
+    monkeypatch.setattr(engine, "decode", forgetful)
+    monkeypatch.setattr(Trial, "prefill", lambda self: 1 / 0)
+    monkeypatch.setattr(checkup.examining, "_attention_checks", lambda model: [])
+    report = checkup.examine(tiny.smoke(model__dtype=dtype))
+    assert [check.name for check in report.checks if not check.ok] == ["prefill", "sampler against trainer"]
+    assert not report.as_json()["ok"] and "Do not train yet" in report.summary() and len(report.checks) == 5
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [("--out=no/such/folder.json", "folder that exists"), ("--config.model.attention=cudnn", "needs a GPU")],
+)
+def test_mistakes(flag, named, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        doctor.main([flag])
+    assert named in capsys.readouterr().err
+
+
+def test_the_progress_bar_says_what_is_being_compiled(capsys):
+    @jax.jit
+    def novel(x):
+        return x + 1
+
+    display = Display("f1", generated=False)
+    with compiling.watch(display.compiling) as compiles:
+        for _ in (bar := display.bar("mmpo", 0, 1)):
+            novel(1)
+    assert "mmpo, compiling novel" in capsys.readouterr().err and bar.desc == "mmpo"
+    assert compiles.programs == ["novel"] and compiles.seconds > 0
