@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONSTRAINTS ?= --constraint constraints.txt
 NEWEST_PYTHON ?= python3.12
+PLUGIN ?= jax-cuda13-plugin==$(shell sed -n 's/^jax==//p' constraints.txt)
 READY := $(VENV)/.installed
 
-.PHONY: run test slow newest lint faults benchmarks pods install
+.PHONY: run test slow newest lint faults benchmarks pods gpus compile-for-gpus install
 
 run: $(READY)
 	$(BIN)/python -m mmpo_jax.train --config=configs/hotpot.py $(ARGS)
@@ -36,7 +37,18 @@ benchmarks: $(READY)
 pods: $(READY)
 	test -d $(VENV)/tpu || $(BIN)/python -m pip install --quiet --target $(VENV)/tpu --no-deps \
 		"$$($(BIN)/python -c 'from importlib.metadata import requires as r; print(next(n for n in r("jax") if "libtpu" in n).split(";")[0])')"
-	PYTHONPATH=$(VENV)/tpu JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(BIN)/python -m benchmarks.pods
+	PYTHONPATH=$(VENV)/tpu JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.pods
+
+# With the pinned JAX, and with the newest that has a CUDA plugin.
+gpus: compile-for-gpus
+	$(MAKE) compile-for-gpus PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest CONSTRAINTS=--upgrade PLUGIN=jax-cuda13-plugin
+
+# The GPU compiler gets a folder of its own too, with the JAX of its version. It needs CUDA's ptxas on the PATH.
+compile-for-gpus: $(READY)
+	test -d $(VENV)/cuda || $(BIN)/python -m pip install --quiet --target $(VENV)/cuda $(PLUGIN)
+	version=$$(basename $(VENV)/cuda/jax_cuda13_plugin-*.dist-info .dist-info | cut -d- -f2); \
+	test -d $(VENV)/cuda/jax || $(BIN)/python -m pip install --quiet --target $(VENV)/cuda --no-deps jax==$$version jaxlib==$$version
+	PYTHONPATH=$(VENV)/cuda JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.gpus $(ARGS)
 
 install: $(READY)
 

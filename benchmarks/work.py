@@ -97,7 +97,7 @@ def count(preset: str, topology: str, seed: int = 0) -> dict[str, float]:
     work = sizing.training_workload(config)
     # Of the GPU's two fused kernels, cuDNN reads the larger tiles.
     counter = Counter(row_shards(mesh), TILES["cudnn" if chip.platform == "gpu" else "tpu"])
-    stand_ins = {"decode": counter.decode, "empty_cache": lambda *_: [], "engine_weights": lambda *_: {}}
+    stand_ins: Any = {"decode": counter.decode, "empty_cache": lambda *_: [], "engine_weights": lambda *_: {}}
     with mock.patch.multiple(engine, **stand_ins), mock.patch.object(prefill, "fill", counter.fill):
         backend = engine.Engine(
             model,

@@ -45,7 +45,8 @@ def cached_attention(
     if kernel == "dense" or (kernel == "portable" and keys.shape[2] <= TILES["portable"]):
         return attend_once(q, keys, values, jnp.arange(keys.shape[2]) < length[:, None, None, None])
     if kernel == "portable":
-        return _in_loops(*vary_alike(q, length), keys, values)
+        q, length = vary_alike(q, length)
+        return _in_loops(q, keys, values, length)
 
     runs, kv_heads, slots, width = keys.shape
     piece = math.gcd(slots, PIECE)
@@ -99,7 +100,7 @@ def nothing(q: Annotated[Array, "... Q D"]) -> Partial:
     return Partial(jnp.zeros_like(q, jnp.float32), jnp.full_like(q, MASKED, jnp.float32, shape=(*q.shape[:-1], 1)))
 
 
-def _in_loops(q: Array, length: Array, keys: Array, values: Array) -> Partial:
+def _in_loops(q: Array, keys: Array, values: Array, length: Array) -> Partial:
     """Takes runs of similar length together, a tile at a time, as far as the longest of them goes."""
     runs, kv_heads, slots, width = keys.shape
     tile = math.gcd(slots, TILES["portable"])
@@ -132,7 +133,9 @@ def _with_cudnn(
 
     queries = jnp.repeat(q, len(keys) // len(q), axis=0)
     out, log_total = dot_product_attention(
-        *(array[:, :, None] for array in (queries, keys, values)),
+        queries[:, :, None],
+        keys[:, :, None],
+        values[:, :, None],
         q_seqlen=jnp.where(length > 0, q.shape[1], 0).astype(jnp.int32),
         kv_seqlen=length.astype(jnp.int32),
         scale=q.shape[-1] ** -0.5,

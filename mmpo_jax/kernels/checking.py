@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mmpo_jax.kernels.arrays import Array, HostArray
+from mmpo_jax.kernels.arrays import AnyArray, Array, HostArray
 from mmpo_jax.kernels.attention import forest_attention
 from mmpo_jax.kernels.cached import PIECE, cached_attention
 from mmpo_jax.kernels.forest import fold
@@ -50,8 +50,8 @@ def check(use: str, kernel: str, heads: Heads, *, interpret: bool = False) -> Ve
 def _forest_errors(kernel: str, heads: Heads, interpret: bool) -> dict[str, float]:
     """Two trees with three branches each, of sizes that no block divides. Then every third query alone."""
     sequences = [[tree] * trunk + [2 + n] * (45 + 30 * n) for tree, trunk in enumerate((150, 37)) for n in range(3)]
-    ends = fold(sequences).subtree_end
-    slots = np.arange(len(ends))
+    ends: AnyArray = fold(sequences).subtree_end
+    slots: AnyArray = np.arange(len(ends))
     sizes = heads.heads, heads.kv_heads, heads.kv_heads, heads.heads
     q, k, v, d_out = _random([(len(ends), size, heads.width) for size in sizes], heads.dtype)
     attend = functools.partial(forest_attention, subtree_end=ends, kernel=kernel, interpret=interpret)

@@ -96,12 +96,12 @@ def _cudnn_forward(causal: bool, *inputs: Array) -> tuple[Array, Any]:
         return out, saved
 
     out, saved = forward(*inputs)
-    return out, structures[0].unflatten(saved)
+    return out, jax.tree.unflatten(structures[0], saved)
 
 
 def _cudnn_backward(causal: bool, pull_back: Any, d_out: Array) -> tuple[Array | None, ...]:
     saved, structure = jax.tree.flatten(pull_back)
-    backward = sequential_vmap(lambda saved, d_out: structure.unflatten(saved)(d_out))
+    backward = sequential_vmap(lambda saved, d_out: jax.tree.unflatten(structure, saved)(d_out))
     return *backward(saved, d_out), None, None
 
 

@@ -110,7 +110,7 @@ def _gather_episodes(
             call if number is None else dataclasses.replace(call, prompt=prompts[number])
             for number, call in fields["calls"]
         ]
-        return Episode(**fields | {"problem": problem, "calls": calls})
+        return dataclasses.replace(Episode(**fields), problem=problem, calls=calls)
 
     by_host = hosts.gather([[packed(episode) for episode in group] for group in own])
     return [

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from mmpo_jax.kernels.arrays import Array
 from mmpo_jax.models import Decoder, merge_lora
-from mmpo_jax.models.decoder import layer_weights
+from mmpo_jax.models.decoder import layer_weights, unembedding
 from mmpo_jax.models.lora import all_adapters
 from mmpo_jax.models.sharding import like_weights
 from mmpo_jax.models.weights import Tree
@@ -66,7 +66,7 @@ def rollout_copy(model: Decoder, variables: Tree) -> Tree:
 
 
 def head(weights: Tree) -> Array:
-    return weights.get("head", weights["embed"])
+    return unembedding({"params": weights})
 
 
 def _by_layer(params: Tree, lists: dict[str, list[Array]]) -> Tree:
