@@ -15,7 +15,7 @@ from benchmarks import measure
 from mmpo_jax import cli
 from mmpo_jax.data.generated import generate
 from mmpo_jax.evaluation import ask
-from mmpo_jax.runs import model_config
+from mmpo_jax.runs import compiling, model_config
 from mmpo_jax.runs.policy import open_policy
 
 
@@ -28,10 +28,11 @@ def time_ask(model: str, tokens: int, overrides: dict[str, str]) -> dict[str, fl
             while written < tokens:
                 file.write(paragraph := paragraphs[rng.integers(len(paragraphs))])
                 written += codec.count(paragraph)
-        clock, started = measure.CompileClock(), time.perf_counter()
-        ask(config, path, examples[0].question)
+        started = time.perf_counter()
+        with compiling.watch() as compiles:
+            ask(config, path, examples[0].question)
         seconds = time.perf_counter() - started
-    costs = {"seconds": seconds, "compile_seconds": clock.seconds, "peak_bytes": measure.peak_bytes()}
+    costs = {"seconds": seconds, "compile_seconds": compiles.seconds, "peak_bytes": measure.peak_bytes()}
     return {"model": model, "tokens": written, **costs}
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks import measure
 from mmpo_jax.banks import Bank
+from mmpo_jax.runs import compiling
 
 _PAGE, _REPEATS = 4096, 50
 
@@ -33,21 +34,22 @@ def time_bank(memories: int, width: int = 384) -> dict[str, float]:
             first = time.perf_counter() - started
             search = measure.median_seconds(bank.search, vectors[0], 20, repeats=_REPEATS)
             plain = measure.median_seconds(lambda: np.argpartition(vectors @ vectors[0], -20), repeats=_REPEATS)
-            clock, before = measure.CompileClock(), np.fromfile(path, np.uint8).reshape(-1, _PAGE)
-            bank.add("one more", vector=next(fresh))
-            after = np.fromfile(path, np.uint8).reshape(-1, _PAGE)
-            pages = (after[: len(before)] != before).any(1).sum() + len(after) - len(before)
-            add = measure.median_seconds(lambda: bank.add("more", vector=next(fresh)), repeats=_REPEATS)
-            both = measure.median_seconds(
-                lambda: (bank.add("more", vector=(new := next(fresh))), bank.search(new, 20)), repeats=_REPEATS
-            )
+            with compiling.watch() as compiles:
+                before = np.fromfile(path, np.uint8).reshape(-1, _PAGE)
+                bank.add("one more", vector=next(fresh))
+                after = np.fromfile(path, np.uint8).reshape(-1, _PAGE)
+                pages = (after[: len(before)] != before).any(1).sum() + len(after) - len(before)
+                add = measure.median_seconds(lambda: bank.add("more", vector=next(fresh)), repeats=_REPEATS)
+                both = measure.median_seconds(
+                    lambda: (bank.add("more", vector=(new := next(fresh))), bank.search(new, 20)), repeats=_REPEATS
+                )
     seconds = {"first_search": first, "search": search, "numpy": plain, "add": add, "add_and_search": both}
     return {
         **{f"{name}_ms": round(1000 * value, 2) for name, value in seconds.items()},
         "search_over_numpy": round(search / plain, 2),
         "pages": len(before),
         "pages_changed_by_an_add": int(pages),
-        "programs_compiled_by_adding": clock.programs,
+        "programs_compiled_by_adding": len(compiles.programs),
     }
 
 

@@ -36,16 +36,3 @@ def peak_bytes() -> int:
     """The accelerator's peak, or on a CPU the whole process's."""
     on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return on_device or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-class CompileClock:
-    """Counts the programs that JAX compiles or fetches from its cache, and the time it takes."""
-
-    def __init__(self) -> None:
-        self.programs, self.seconds = 0, 0.0
-        jax.monitoring.register_event_duration_secs_listener(self._note)
-
-    def _note(self, event: str, duration_secs: float, **_: str | int) -> None:
-        if event.endswith("/backend_compile_duration"):
-            self.programs += 1
-            self.seconds += duration_secs

@@ -30,6 +30,7 @@ from mmpo_jax.training.weights import engine_variables, has_exact_products, impo
 _Result = TypeVar("_Result")
 
 _TYPICAL_SHARE = 0.3  # of its budget, which a memory takes
+_MEASURABLE_SHARE = 0.1  # of a round; a smaller difference between two timings is noise
 _ADAPTER_SCALE = 1e-3  # of the adapters' second matrices, which start a run at zero
 # The mean gap between the sampler's and the trainer's log-probabilities. A wrong mask or position gives over 0.1.
 _EXACT_GAP, _ROUNDED_GAP = 1e-3, 5e-2
@@ -60,11 +61,12 @@ class Trial:
 
     def decode(self) -> Check:
         records, both = self._replies
+        tokens = sum(len(record.ids) - 1 for record in records)
         seconds = both.seconds - self._first_tokens[1].seconds
-        timing = _Timing(seconds, both.compile_seconds)
-        return self._timed(
-            "decode", timing, sum(len(record.ids) - 1 for record in records), self._decode_floor(records)
-        )
+        if seconds >= _MEASURABLE_SHARE * both.seconds:
+            return self._timed("decode", both._replace(seconds=seconds), tokens, self._decode_floor(records))
+        check = self._timed("decode", both, tokens, self._decode_floor(records))
+        return dataclasses.replace(check, detail=f"{check.detail}; too short to tell from prefill, which is included")
 
     def update(self) -> Check:
         stats, timing = self._updated
@@ -163,7 +165,7 @@ class Trial:
         return float(seconds)
 
     def _timed(self, name: str, timing: _Timing, tokens: int, floor: float) -> Check:
-        seconds = max(timing.seconds, 1e-9)
+        seconds = timing.seconds
         detail = (
             f"{tokens:,} tokens in {seconds:.2f} s, {floor / seconds:.0%} of the roofline ({self._roofline.source})"
         )
