@@ -2,24 +2,26 @@
 
     python -m benchmarks.host HOTPOTQA_FILE [HOTPOTQA_FILE ...]
 
-Real: the task, agent, runner, codec, probe, credit, `Learner.fold`, `evaluate`, and the pickling and copying in
-`hosts.gather`. Simulated:
+Real: the task, agent, runner, codec, probe, credit, `Learner.fold`, `evaluate`, the pickling and copying in
+`hosts.gather`, and in the step the engine's planner, packer and scheduler. Simulated:
 
-- The device, by `StandIn`. The engine's own Python is left out, except for decoding the replies.
+- The device, by `StandIn`. Copies to and from it take no time.
 - The pod. The first of 16 hosts is timed: its share of the work, plus all that every host repeats. The others run in
   threads while its clock is stopped. The network takes no time.
 - The text, if the files hold too few documents: see `stretch`.
 
-Targets are judged by CPU seconds, summed over threads, so neither a busy machine nor spare cores decide them.
+The device is taken to wait for all of that, except for what is done between launching a prefill and the next decode,
+and for packing the mini-batches after the first, which a thread does during the update.
+Targets are judged by CPU seconds, summed over threads, so that spare cores do not decide them.
 """
 
 import argparse
 import collections
 import contextlib
+import dataclasses
 import itertools
 import json
 import pathlib
-import pickle
 import queue
 import re
 import sys
@@ -33,6 +35,7 @@ from unittest import mock
 import numpy as np
 from jax.sharding import AbstractMesh
 
+from benchmarks import work
 from mmpo_jax import hosts
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.data.qa import read_qa
@@ -44,7 +47,7 @@ from mmpo_jax.models.sharding import AXES
 from mmpo_jax.rollout import CallRecord
 from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.prompts import plain_text
+from mmpo_jax.rollout.decode import Cursors
 from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.runs.sources import open_source
 from mmpo_jax.training import batches
@@ -55,7 +58,9 @@ from mmpo_jax.training.update import Objective, Optimizer
 STEP_SECONDS = 15.0
 EVALUATION_RATIO = 1.5
 POD_HOSTS = 16
-POD_MESH = (1, 16, 4)  # v5e:8x8
+OVERLAPPED = "while the device works"
+POD = "v5e:8x8"
+POD_MESH = (1, 16, 4)
 
 
 class Clock:
@@ -77,6 +82,11 @@ class Clock:
             self._charge()
             self._open.pop()
 
+    def switch(self, name: str) -> None:
+        """Renames the innermost phase from now on."""
+        self._charge()
+        self._open[-1] = name
+
     def show(self) -> None:
         print(f"{'':44}{'CPU s':>8}{'wall s':>8}")
         for name in self.cpu:
@@ -96,6 +106,7 @@ class StandIn:
     """Replies with runs of real text: memories of lognormal length (median 300, sigma 0.6), others of about 40."""
 
     can_score = True
+    collective = True
 
     def __init__(self, setup: Setup, text_ids: Annotated[HostArray, "T"], clock: Clock) -> None:
         self.codec, self.context = setup.codec, setup.context
@@ -113,7 +124,7 @@ class StandIn:
 
     def _sample(self, request: Request) -> Annotated[HostArray, "L"]:
         rng = np.random.default_rng(request.seed or len(request.prompt))
-        if request.messages and plain_text(request.messages[-1].content).endswith("answer the question."):
+        if "answer the question." in self.codec.decode(request.prompt[-40:]):  # the end of a prompt for a memory
             length = rng.lognormal(np.log(300), 0.6)
         else:
             length = rng.lognormal(np.log(40), 0.2)
@@ -126,13 +137,15 @@ class Replay:
     """The device as the other hosts see it: it gives the records that the first host got."""
 
     can_score = True
+    collective = True
 
     def __init__(self, setup: Setup, rounds: Sequence[list[CallRecord]]) -> None:
         self.codec, self.context = setup.codec, setup.context
         self._rounds, self._number = rounds, itertools.count()
 
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
-        return self._rounds[next(self._number)]
+        records = self._rounds[next(self._number)]
+        return [dataclasses.replace(record, prompt=one.prompt) for record, one in zip(records, requests, strict=True)]
 
 
 class Pod:
@@ -169,12 +182,11 @@ class Pod:
         except Exception as error:
             self._outbox.put(error)
 
-    def _gather(self, value: Any) -> list[Any]:
+    def _gather(self, value: Any, known: Sequence[object] = ()) -> list[Any]:
         if self._count() == 1:
             return [value]
         if self._index():
-            data = pickle.dumps((self._index(), value))
-            self._outbox.put(len(data).to_bytes(8) + data)
+            self._outbox.put(hosts._dump((self._index(), value), known))
             return self._inboxes[self._index()].get()
         with self._clock.phase(None):
             messages = [self._next_message(host) for host in self._inboxes]
@@ -190,7 +202,7 @@ class Pod:
 
         network = mock.patch("jax.experimental.multihost_utils.process_allgather", allgather)
         with network, self._clock.phase("gathers: pickling and copying"):
-            self._last = self._real_gather(value)
+            self._last = self._real_gather(value, known)
         return self._last
 
     def _next_message(self, host: int) -> bytes:
@@ -226,6 +238,34 @@ def stretch(files: Sequence[str], documents: int, path: pathlib.Path) -> str:
     return text
 
 
+def schedule(rounds: Sequence[tuple[Sequence[Request], list[CallRecord]]], clock: Clock) -> None:
+    """Takes the rounds through the real engine again, with replies of the same lengths in another order."""
+
+    phase = "the engine's planning and packing"
+
+    class Device(work.Counter):
+        lengths = np.empty(0, int)
+
+        def reply_lengths(self, at: Cursors) -> HostArray:
+            return self.lengths[(at.uniform[:, :, 0, 0] * len(self.lengths)).astype(int)]
+
+        def fill(self, model: Any, weights: Any, caches: Any, *_: Any) -> Any:
+            clock.switch(OVERLAPPED)
+            return caches
+
+        def decode(self, *arguments: Any, **options: Any) -> Any:
+            clock.switch(phase)
+            with clock.phase(None):
+                return super().decode(*arguments, **options)
+
+    config = load_config("hotpot:paper_7b")
+    with work.simulated(config, POD, Device) as (engine, device), mock.patch.object(engine, "_records"):
+        for requests, records in rounds:
+            device.lengths = np.array([len(record.ids) for record in records])
+            with clock.phase(phase):
+                engine._generate(requests, Sampling())
+
+
 def play_step(experiment: Experiment, backend: Any, clock: Clock) -> list[Any]:
     """An RL step up to its update. Returns each group's samples."""
     config = experiment.config
@@ -240,40 +280,45 @@ def play_step(experiment: Experiment, backend: Any, clock: Clock) -> list[Any]:
 
 
 def time_step(config: Config, text_ids: Annotated[HostArray, "T"], pod_hosts: int = POD_HOSTS) -> float:
-    """The first host's CPU seconds in a run's first step."""
+    """The first host's CPU seconds that the device waits for in a run's first step."""
     clock = Clock()
     first = build(config)
     others = build(config)  # with a task and a codec of their own, so that they fill none of the first host's caches
     device = StandIn(first, text_ids, clock)
     rounds: list[list[CallRecord]] = []
+    asked: list[Sequence[Request]] = []
     respond = device.respond
 
     def respond_and_keep(requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        asked.append(requests)
         rounds.append(respond(requests, sampling))
         return rounds[-1]
 
     pod = Pod(pod_hosts, lambda: play_step(others, Replay(others, rounds), Clock()), clock)
     with pod.running(), mock.patch.object(device, "respond", respond_and_keep):
         samples = play_step(first, device, clock)
+    schedule(list(zip(asked, rounds, strict=True)), clock)
     model = first.model.clone(mesh=AbstractMesh(POD_MESH, AXES))
     learner = Learner(
         model, {}, Objective.from_config(config), Optimizer.from_config(config), config.learner.row_tokens
     )
-    with clock.phase("packing"):
+    with clock.phase("packing the first mini-batch"):
         mini_batches = batches.mini_batches(samples, config.algorithm.mini_batches, config.seed, step=1)
-        folded = [learner.fold(groups) for groups in mini_batches]
+        folded = [learner.fold(mini_batches[0])]
+    with clock.phase(OVERLAPPED):
+        folded += [learner.fold(groups) for groups in mini_batches[1:]]
     print(
         f"\nA step on the first of {pod_hosts} hosts: {sum(map(len, samples)):,} calls, "
         f"{sum(batch.tokens_dense for batch in folded):,} tokens, {pod.gathered_bytes / 1e6:,.0f} MB gathered"
     )
     clock.show()
-    return sum(clock.cpu.values())
+    return sum(clock.cpu.values()) - clock.cpu[OVERLAPPED]
 
 
 def time_evaluation(config: Config, text_ids: Annotated[HostArray, "T"], out: pathlib.Path) -> float:
     """The CPU time of all of `evaluate` on one host, over that of tokenising each of its chunks once."""
     clock = Clock()
-    stand_in = mock.patch.object(Setup, "backend", lambda setup, weights: StandIn(setup, text_ids, clock))
+    stand_in = mock.patch.object(Setup, "backend", lambda setup, *_: StandIn(setup, text_ids, clock))
     no_weights = mock.patch.object(Setup, "describe", lambda setup: {"source": "stand-in", "fingerprint": "none"})
     with stand_in, no_weights, clock.phase("loading, building, counting, agents, saving"):
         evaluate(config, out)
@@ -310,7 +355,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         text_ids = Codec(open_source(config).chat).encode_reply(text[:1_000_000])[:-1]
         if flags.only != "evaluation":
             seconds = time_step(config, text_ids)
-            verdicts[f"step: {seconds:.1f} s, target {STEP_SECONDS:g}"] = seconds <= STEP_SECONDS
+            verdicts[f"step: the device waits for {seconds:.1f} s, target {STEP_SECONDS:g}"] = seconds <= STEP_SECONDS
         if flags.only != "step":
             settings |= {"task.documents": flags.documents, "eval.lengths": (flags.documents,)}
             ratio = time_evaluation(load_config("hotpot:paper_7b", settings), text_ids, pathlib.Path(folder, "out"))

@@ -7,6 +7,7 @@ tokens at the preset's sizes. Memories are lognormal (median 300, sigma 0.6), an
 """
 
 import collections
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -46,9 +47,12 @@ class Counter:
         self.counts["prefill tokens"] += int((batch.tokens > 0).sum())  # padding alone is 0
         return caches
 
+    def reply_lengths(self, at: Cursors) -> HostArray:
+        """The last token of a prompt, which no sampled token replaces here, says how long its reply is to be."""
+        return at.token
+
     def decode(self, model: Any, weights: Any, caches: Any, at: Cursors, *, min_blocks: int, **_: Any) -> Any:
-        # The last token of a prompt, which no sampled token replaces here, says how long its reply is to be.
-        length = at.token
+        length = self.reply_lengths(at)
         count, running = at.count.copy(), at.running.copy()
         while running.any(-1).reshape(self.shards, -1).sum(-1).max() >= min_blocks:
             live = np.concatenate([at.shared_length[running.any(-1)], (at.start + count + 1)[running]])
@@ -89,14 +93,14 @@ def rounds(config: Config, rng: np.random.Generator) -> Iterator[list[Request]]:
         yield requests
 
 
-def count(preset: str, topology: str, seed: int = 0) -> dict[str, float]:
-    config = load_config(preset)
+@contextlib.contextmanager
+def simulated(config: Config, topology: str, kind: type[Counter] = Counter) -> Iterator[tuple[engine.Engine, Any]]:
+    """Training's engine on a topology, and the `kind` of counter that stands in for its devices."""
     chip, chips = read_topology(topology)
     mesh: Any = AbstractMesh(tuple(mesh_sizes(chips, **config.mesh)), AXES, (AxisType.Auto,) * len(AXES))
     model = make_model(config, architecture_of(config, config.model.name), mesh, compiled_for=chip.platform)
-    work = sizing.training_workload(config)
     # Of the GPU's two fused kernels, cuDNN reads the larger tiles.
-    counter = Counter(row_shards(mesh), TILES["cudnn" if chip.platform == "gpu" else "tpu"])
+    counter = kind(row_shards(mesh), TILES["cudnn" if chip.platform == "gpu" else "tpu"])
     stand_ins: Any = {"decode": counter.decode, "empty_cache": lambda *_: [], "engine_weights": lambda *_: {}}
     with mock.patch.multiple(engine, **stand_ins), mock.patch.object(prefill, "fill", counter.fill):
         backend = engine.Engine(
@@ -106,8 +110,14 @@ def count(preset: str, topology: str, seed: int = 0) -> dict[str, float]:
             max_rows=config.rollout.max_rows,
             row_tokens=config.learner.row_tokens,
             cache_bytes=sizing.cache_bytes(config, model, chip.memory, training=True),
-            expected=work,
+            expected=sizing.training_workload(config),
         )
+        yield backend, counter
+
+
+def count(preset: str, topology: str, seed: int = 0) -> dict[str, float]:
+    config = load_config(preset)
+    with simulated(config, topology) as (backend, counter):
         for requests in rounds(config, np.random.default_rng(seed)):
             backend.respond(requests, Sampling())
     counts = counter.counts

@@ -5,11 +5,12 @@ Every host must make the same calls to `gather`, `spread` and functions marked `
 
 import contextvars
 import functools
+import io
 import itertools
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -37,8 +38,11 @@ def share(size: int) -> range:
     return range(*(-(-size * host // count()) for host in (index(), index() + 1)))
 
 
-def gather(value: _Item) -> list[_Item]:
-    """Every host's value, in the hosts' order."""
+def gather(value: _Item, known: Sequence[object] = ()) -> list[_Item]:
+    """Every host's value, in the hosts' order.
+
+    `known` lists objects of which every host has an equal, in the same order. Only their numbers are sent.
+    """
     if count() == 1:
         return [value]
     from jax.experimental.multihost_utils import process_allgather
@@ -46,8 +50,7 @@ def gather(value: _Item) -> list[_Item]:
     def exchange(start: int, size: int) -> np.ndarray:
         return process_allgather(np.frombuffer(data[start : start + size].ljust(size), np.uint8))
 
-    data = pickle.dumps((index(), value))
-    data = len(data).to_bytes(8) + data
+    data = _dump((index(), value), known)
     pieces, sent = [exchange(0, _SMALLEST_PIECE)], _SMALLEST_PIECE
     longest = 8 + max(int.from_bytes(row[:8].tobytes()) for row in pieces[0])
     while sent < longest:
@@ -55,8 +58,31 @@ def gather(value: _Item) -> list[_Item]:
         pieces.append(exchange(sent, size))
         sent += size
     messages = (b"".join(np.ascontiguousarray(piece[row]).data for piece in pieces) for row in range(count()))
-    by_host = dict(pickle.loads(memoryview(message)[8:]) for message in messages)
+    by_host = dict(_load(message, known) for message in messages)
     return [by_host[host] for host in range(count())]
+
+
+def _dump(value: Any, known: Sequence[object]) -> bytes:
+    """A pickle, after its length in 8 bytes."""
+    numbers = {id(one): number for number, one in enumerate(known)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, one: object) -> int | None:
+            return numbers.get(id(one))
+
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.tell().to_bytes(8) + file.getvalue()
+
+
+def _load(message: bytes, known: Sequence[object]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> object:
+            return known[number]
+
+    file = io.BytesIO(message)
+    file.seek(8)
+    return Unpickler(file).load()
 
 
 def spread(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:

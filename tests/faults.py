@@ -152,7 +152,7 @@ FAULTS = {
         "test_a_saved_model_keeps",
     ),
     "master weights are bfloat16": (
-        "training/trainer.py",
+        "training/weights.py",
         'weights(model, "float32")',
         "weights(model, model.dtype)",
         "test_bfloat16_compute_keeps_float32_weights",

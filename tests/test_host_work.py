@@ -114,8 +114,10 @@ def test_every_host_learns_of_a_problem_that_one_cannot_build(on_three_hosts):
     on_three_hosts(build)
 
 
-def test_three_hosts_get_one_hosts_episodes_and_send_each_prompt_once(on_three_hosts):
+@pytest.mark.parametrize("collective", [False, True])
+def test_three_hosts_get_one_hosts_episodes_and_send_each_prompt_once(on_three_hosts, collective):
     problems, backend, agent = heldout.heldout_problems(Drawn(), 2), Echo(tiny.codec()), Overwrite(tiny.smoke())
+    backend.collective = collective
 
     def play():
         groups = run_episodes(agent, problems, backend, GREEDY, group_size=2)  # leaves the third host with nothing
@@ -132,6 +134,8 @@ def test_three_hosts_get_one_hosts_episodes_and_send_each_prompt_once(on_three_h
     assert len({turn.entropy for episode in alone for turn in episode["turns"]}) > 4
     end_of_answer_prompt = alone[0]["calls"][-1][0][-120:]
     assert 0 < sent.count(end_of_answer_prompt) <= len(alone)
+    first_memory = alone[0]["calls"][0][1].text
+    assert (first_memory.encode() in sent) != collective
 
 
 def test_evaluate_builds_each_problem_once_for_all_methods_and_counts_its_tokens(tmp_path, monkeypatch):
@@ -142,11 +146,11 @@ def test_evaluate_builds_each_problem_once_for_all_methods_and_counts_its_tokens
         built[task, index] += 1
         return build(task, split, index, rng)
 
-    def backend(setup, weights):
-        monkeypatch.setattr(Hotpot, "problem", counting)  # the checks at the start are over
-        return Echo(setup.codec)
+    def after_the_checks(record):
+        monkeypatch.setattr(Hotpot, "problem", counting)
 
-    monkeypatch.setattr(Setup, "backend", backend)
+    monkeypatch.setattr("mmpo_jax.evaluation.by_length.announce", after_the_checks)
+    monkeypatch.setattr(Setup, "backend", lambda setup, *_: Echo(setup.codec))
     evaluate(config, tmp_path)
     assert list(built.values()) == [1] * 6
     for config.task.documents in (2, 3):

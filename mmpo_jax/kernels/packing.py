@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from mmpo_jax.kernels.arrays import HostArray
-from mmpo_jax.kernels.forest import Ids, depth_first, fold_visits
+from mmpo_jax.kernels.forest import Forest, Ids, depth_first, fold_visits
 
 
 class Rows(NamedTuple):
@@ -25,14 +25,16 @@ class Rows(NamedTuple):
     sequence: Annotated[HostArray, "R E"]  # the index of the reply that an entry belongs to
     length: Annotated[HostArray, "R"]  # the slots in use
 
-    def resized(self, rows: int, length: int, entries: int) -> "Rows":
-        """The same content with more or less padding."""
-        if rows < len(self.length) or length < self.length.max(initial=0) or self.mask[:, entries:].any():
+    def resized(self, rows: int, length: int, entries: int, chosen: Sequence[int] | None = None) -> "Rows":
+        """The same content, or that of the `chosen` rows, with more or less padding."""
+        chosen = list(range(len(self.length)) if chosen is None else chosen)
+        if rows < len(chosen) or length < self.length[chosen].max(initial=0) or self.mask[chosen, entries:].any():
             raise ValueError(f"{rows} rows of {length} slots and {entries} entries cannot hold these rows")
         resized = _blank(rows, length, entries)
         for new, old in zip(resized, self, strict=True):
-            overlap = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=True))
-            new[overlap] = old[overlap]
+            overlap = [slice(min(sizes)) for sizes in zip(new.shape[1:], old.shape[1:], strict=True)]
+            for row, source in enumerate(chosen):  # one at a time, which needs no copy in between
+                new[row, *overlap] = old[source, *overlap]
         return resized
 
 
@@ -64,9 +66,7 @@ def pack(
     entries = max((sum(len(replies[index]) for index in members) for members in dealt), default=0)
     rows = _blank(len(dealt), row_length, entries)
     for row, members in enumerate(dealt):
-        # A row's members are in depth-first order already. Its first shares nothing with the row before.
-        shared = [0, *(dealer.shared[index] for index in members[1:])]
-        forest = fold_visits([inputs[index] for index in members], list(enumerate(shared)))
+        forest = dealer.fold(members)
         size = len(forest.tokens)
         rows.length[row] = size
         rows.tokens[row, :size] = forest.tokens
@@ -94,6 +94,7 @@ class Dealer:
     """Sorts sequences once, so that `deal` can be tried at many row lengths."""
 
     def __init__(self, sequences: Sequence[Annotated[HostArray, "L"]]) -> None:
+        self._sequences = sequences
         # By index, in depth-first order: the prefix length that each non-empty sequence shares with the one before.
         self.shared = {index: shared for index, shared in depth_first(sequences) if len(sequences[index])}
         self._longest = max(map(len, sequences), default=0)
@@ -129,6 +130,17 @@ class Dealer:
             dealt.append(order[starts[end] : end])
             end = starts[end]
         return dealt[::-1]
+
+    def fold(self, members: Sequence[int]) -> Forest:
+        """The forest of a row that `deal` gave. Its members are in depth-first order already."""
+        return fold_visits([self._sequences[index] for index in members], list(enumerate(self._shared_in(members))))
+
+    def size(self, members: Sequence[int]) -> int:
+        """The slots of that forest."""
+        return sum(len(self._sequences[index]) for index in members) - sum(self._shared_in(members))
+
+    def _shared_in(self, members: Sequence[int]) -> list[int]:
+        return [0, *(self.shared[index] for index in members[1:])]  # the first shares nothing with the row before
 
 
 def _blank(rows: int, length: int, entries: int) -> Rows:

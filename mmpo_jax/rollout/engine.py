@@ -43,6 +43,7 @@ class Engine:
     """
 
     can_score = True
+    collective = True
 
     def __init__(
         self,

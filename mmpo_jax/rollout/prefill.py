@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from mmpo_jax.kernels.arrays import AnyArray, Array, HostArray
 from mmpo_jax.kernels.forest import Forest, fold, pad
-from mmpo_jax.kernels.packing import deal
+from mmpo_jax.kernels.packing import Dealer
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.decoder import KeysAndValues, at_model_precision, embed, forest_layer, rms_norm, run_layers
 from mmpo_jax.models.sharding import AXES, BY_HEAD, BY_ROW, constrain, on, on_each_shard, row_shards, spread
@@ -143,12 +143,16 @@ def compile_ahead(
             run(_extending(forests, reuse.sources(pool, forests, [[]] * shards, rungs[-1])), pool)
 
 
-def _shares(calls: Sequence[_Waiting], row_tokens: int) -> list[_Share]:
-    """Longest first, so that the shards run forests of like lengths together."""
+def _shares(calls: Sequence[_Waiting], row_tokens: int) -> Iterator[_Share]:
+    """Longest first, so that the shards run forests of like lengths together.
+
+    Each is folded only when it is asked for, by which time the device is busy with the one before.
+    """
     prompts = [call.request.prompt[:-1] for call in calls]
-    dealt = deal(prompts, max([row_tokens, *map(len, prompts)]))
-    shares = [_Share([calls[i] for i in indices], fold([prompts[i] for i in indices])) for indices in dealt]
-    return sorted(shares, key=lambda share: -len(share.forest.tokens))
+    dealer = Dealer(prompts)
+    dealt = dealer.deal(max([row_tokens, *map(len, prompts)]))
+    for members in sorted(dealt, key=dealer.size, reverse=True):
+        yield _Share([calls[index] for index in members], dealer.fold(members))
 
 
 def _whole(forests: Sequence[Forest], length: int) -> Batch:

@@ -77,10 +77,10 @@ def micro_batches(rows: Rows, count: int, row_tokens: int = 0) -> Iterator[Rows]
     rows = _with_few_entries(rows, row_rung(row_tokens, row_tokens)) if row_tokens else rows
     order = np.argsort(-rows.length, kind="stable")
     for first in range(0, len(order), count):
-        batch = Rows(*(column[order[first : first + count]] for column in rows))
-        length = row_rung(int(batch.length.max()), row_tokens)
-        entries = row_rung(row_tokens or int(batch.mask.sum(1).max()), row_tokens)
-        yield batch.resized(count, length, entries)
+        chosen = order[first : first + count].tolist()
+        length = row_rung(int(rows.length[chosen].max()), row_tokens)
+        entries = row_rung(row_tokens or int(rows.mask[chosen].sum(1).max()), row_tokens)
+        yield rows.resized(count, length, entries, chosen)
 
 
 def blank_batches(count: int, row_tokens: int, longest_call: int) -> Iterator[Rows]:

@@ -6,13 +6,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Protocol
-
-import numpy as np
+from typing import Any, Protocol
 
 from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
-from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.rollout.accounting import Usage, changes
 from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.calls import Act, Agent, Call, Memory, Outcome, Problem, Steps
@@ -23,6 +20,8 @@ from mmpo_jax.rollout.sampling import Sampling
 
 
 class Backend(Protocol):
+    """One that reads only ids, and gives every host the same replies, may set `collective`: less is then sent."""
+
     codec: Codec
     context: int  # the most tokens in a prompt and its reply
     can_score: bool  # whether it has the whole distribution, which closed choices and the belief probe need
@@ -59,7 +58,9 @@ def run_episodes(
     episodes = [running for group in groups for running in group]
     for running in episodes:
         running.advance()
-    prompts: list[HostArray] = []  # of all hosts' calls, in the same order on each
+    collective = getattr(backend, "collective", False)
+    # What every host holds need not be sent with the episodes. A problem may hold an environment, which cannot be.
+    known: list[object] = list(problems)
     while any(hosts.gather(any(running.waiting_for for running in episodes))):
         before_round()
         _run_acts(episodes, act_seconds)
@@ -72,51 +73,24 @@ def run_episodes(
                     asking.append((running, request))
                 except UserError as error:
                     running.advance(error=error)
-        by_host = hosts.gather([request for _, request in asking])
-        first = sum(map(len, by_host[: hosts.index()]))
-        requests = list(itertools.chain(*by_host))
-        if keep_calls:
-            prompts += [request.prompt for request in requests]
+        own = [request for _, request in asking]
+        if collective and hosts.count() > 1:
+            own = [dataclasses.replace(request, messages=()) for request in own]
+        asked = hosts.gather(own)
+        first = sum(map(len, asked[: hosts.index()]))
+        requests = list(itertools.chain(*asked))
         records = backend.respond(requests, sampling)
+        if keep_calls:
+            known += [request.prompt for request in requests]
+        if keep_calls and collective:
+            known += [part for record in records for part in (record.ids, record.logprobs, record.reply)]
         for (running, request), record in zip(asking, records[first : first + len(asking)], strict=True):
             running.take(request, record, keep=keep_calls, audit=audit)
     for running in episodes:
         if running.episode.failure is None:
             running.episode.stats = {**running.episode.stats, **running.usage.stats()}
-    return _gather_episodes([[running.episode for running in group] for group in groups], problems, prompts)
-
-
-def _gather_episodes(
-    own: list[list[Episode]], problems: Sequence[Problem], prompts: Sequence[Annotated[HostArray, "P"]]
-) -> list[list[Episode]]:
-    """Every host's groups. What all hosts hold already is not sent.
-
-    That is the problems, which may hold an environment that cannot travel, and `prompts`, which are most of the bytes.
-    """
-    if hosts.count() == 1:
-        return own
-    numbers = {id(prompt): number for number, prompt in enumerate(prompts)}
-    no_prompt = np.empty(0, np.int32)
-
-    def packed(episode: Episode) -> dict[str, Any]:
-        calls = []
-        for call in episode.calls:
-            number = numbers.get(id(call.prompt))  # None if the backend put in a prompt of its own
-            calls.append((number, call if number is None else dataclasses.replace(call, prompt=no_prompt)))
-        return vars(episode) | {"problem": None, "calls": calls}
-
-    def unpacked(fields: dict[str, Any], problem: Problem) -> Episode:
-        calls = [
-            call if number is None else dataclasses.replace(call, prompt=prompts[number])
-            for number, call in fields["calls"]
-        ]
-        return dataclasses.replace(Episode(**fields), problem=problem, calls=calls)
-
-    by_host = hosts.gather([[packed(episode) for episode in group] for group in own])
-    return [
-        [unpacked(fields, problem) for fields in group]
-        for problem, group in zip(problems, itertools.chain(*by_host), strict=True)
-    ]
+    by_host = hosts.gather([[running.episode for running in group] for group in groups], known)
+    return list(itertools.chain(*by_host))
 
 
 def check_fit(request: Request, codec: Codec, context: int) -> None:

@@ -45,7 +45,7 @@ def test_queries_at_some_slots_and_their_gradients_equal_each_sequence_alone(ker
 
 @pytest.mark.parametrize("kernel", ["portable", "gpu", "tpu"])
 def test_decode_reads_no_tile_beyond_a_runs_length(kernel):
-    length = np.array([0, 3, 600, 1024])
+    length = np.array([0, 3, 600, 1024], np.int32)
     read = np.arange(1536) < -(-length[:, None] // cached.TILES[kernel]) * cached.TILES[kernel]
     cache = jnp.where(read[:, None, :, None], jnp.ones((4, 1, 1536, 16)), jnp.nan)
     out, _ = cached.cached_attention(jnp.ones((4, 1, 64, 16)), cache, cache, length, kernel, interpret=True)

@@ -7,6 +7,7 @@ import pytest
 
 from mmpo_jax import kernels
 from mmpo_jax.kernels.pallas import gpu
+from mmpo_jax.planning.hardware import CHIPS
 from tests.kernels import plain
 
 pytestmark = pytest.mark.parametrize(("kernel", "block"), [("tpu", 128), ("gpu", 16)])
@@ -55,14 +56,19 @@ def test_empty_blocks_are_read_in_neither_pass(kernel, block):
 
 
 def test_it_lowers_for_its_platform_inside_shard_map(kernel, block):
-    rows, mesh = jax.sharding.PartitionSpec("rows"), jax.sharding.Mesh(jax.devices(), ("rows",))
+    chip = jax.sharding.AbstractDevice(
+        *{"tpu": ("TPU v5 lite", 1, "tpu"), "gpu": (CHIPS["h100"].card.name, 132, "gpu")}[kernel]
+    )
+    rows, mesh = jax.sharding.PartitionSpec("rows"), jax.sharding.AbstractMesh((8,), ("rows",), abstract_device=chip)
     attend = jax.vmap(lambda x, ends: kernels.forest_attention(x, x[:, :2], x[:, 2:], ends, kernel=kernel))
     sharded = jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
-    x, ends = jnp.zeros((mesh.size, 1280, 4, 128), "bfloat16"), jnp.zeros((mesh.size, 1280), int)
+    shapes = [((8, 1280, 4, 128), "bfloat16"), ((8, 1280), "int32")]
+    inputs = [jax.ShapeDtypeStruct(*shape, sharding=jax.NamedSharding(mesh, rows)) for shape in shapes]
+    gradient = jax.jit(jax.grad(lambda x, ends: sharded(x, ends).sum()))
     if kernel == "gpu" and not gpu.COMPILES:
         with pytest.raises(ValueError, match="no Triton backend"):
-            sharded(x, ends)
+            gradient.trace(*inputs)
         return
-    traced = jax.jit(jax.grad(lambda x: sharded(x, ends).sum())).trace(x)
-    text = traced.lower(lowering_platforms=({"tpu": "tpu", "gpu": "cuda"}[kernel],)).as_text()
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = gradient.trace(*inputs).lower(lowering_platforms=({"tpu": "tpu", "gpu": "cuda"}[kernel],)).as_text()
     assert text.count({"tpu": "@tpu_custom_call", "gpu": "xla.gpu.triton"}[kernel]) == 3
