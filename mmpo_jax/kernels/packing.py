@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
             raise ValueError(f"{rows} rows of {length} slots and {entries} entries cannot hold these rows")
         resized = _blank(rows, length, entries)
         for new, old in zip(resized, self, strict=True):
-            overlap = [slice(min(sizes)) for sizes in zip(new.shape[1:], old.shape[1:], strict=True)]
+            overlap: list[Any] = [slice(min(sizes)) for sizes in zip(new.shape[1:], old.shape[1:], strict=True)]
             for row, source in enumerate(chosen):  # one at a time, which needs no copy in between
                 new[row, *overlap] = old[source, *overlap]
         return resized
