@@ -1,11 +1,13 @@
 """An agent, a task, rewards and bonuses such as a user would write outside the package."""
 
 import os
+import pathlib
 import signal
 
 import numpy as np
 
 from mmpo_jax.rollout import Act, Call, Memory, Outcome, Problem, assistant, user
+from mmpo_jax.runs.files import read_lines
 from mmpo_jax.tasks import Task
 
 
@@ -80,6 +82,9 @@ def short_memories(episode):
 
 
 def low_ids_then_sigterm(episode):
-    if os.environ.get("SEND_SIGTERM"):
-        os.kill(os.getpid(), signal.SIGTERM)
+    """Evaluations call the reward too, so it waits until the run in SIGTERM_RUN has logged the two before RL."""
+    if "SIGTERM_RUN" in os.environ:
+        rows = read_lines(pathlib.Path(os.environ["SIGTERM_RUN"], "metrics.jsonl"))
+        if sum("eval/accuracy" in row for row in rows) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
     return low_ids(episode)

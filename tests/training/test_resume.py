@@ -66,7 +66,7 @@ def test_sigkill_between_saves_and_in_mid_save_resumes_to_the_same_metrics(tmp_p
 
 @pytest.mark.slow
 def test_sigterm_saves_first_and_a_second_process_is_refused(tmp_path, unbroken):
-    process = start(tmp_path, "--config.checkpoint_every=100", SEND_SIGTERM="1")
+    process = start(tmp_path, "--config.checkpoint_every=100", SIGTERM_RUN=str(tmp_path))
     wait_for(process, (tmp_path / "run.json").exists)
     process.send_signal(signal.SIGSTOP)
     status, errors = finish(start(tmp_path))
