@@ -15,8 +15,9 @@ from benchmarks import measure
 from mmpo_jax import cli
 from mmpo_jax.data.generated import generate
 from mmpo_jax.evaluation import ask
-from mmpo_jax.runs import compiling, model_config
-from mmpo_jax.runs.policy import open_policy
+from mmpo_jax.experiment.models import open_policy
+from mmpo_jax.process import compiling
+from mmpo_jax.runs import model_config
 
 
 def time_ask(model: str, tokens: int, overrides: dict[str, str]) -> dict[str, float | str]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import measure
 from mmpo_jax.banks import Bank
-from mmpo_jax.runs import compiling
+from mmpo_jax.process import compiling
 
 _PAGE, _REPEATS = 4096, 50
 

@@ -15,8 +15,8 @@ from typing import Any
 import jax
 
 from benchmarks import environments, ours, workloads
+from mmpo_jax.experiment.building import Experiment
 from mmpo_jax.planning.hardware import known_chip
-from mmpo_jax.training.experiment import Experiment
 
 WORKLOAD = dataclasses.replace(workloads.WORKLOADS["B"], prompt_tokens=5000, sampled_tokens=256)
 _RANK = 32

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmpo_jax.banks import Bank, ExperienceMemory, Lesson
 from mmpo_jax.banks.experience import similarity_threshold
-from mmpo_jax.evaluation.tables import Table
+from mmpo_jax.evaluation.table import Table
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.kernels.slots import SLOTS
 

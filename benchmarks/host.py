@@ -37,21 +37,20 @@ from jax.sharding import AbstractMesh
 
 from benchmarks import work
 from mmpo_jax import hosts
+from mmpo_jax.backends.engine.decode import Cursors
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.data.qa import read_qa
 from mmpo_jax.evaluation import evaluate
-from mmpo_jax.evaluation.heldout import heldout_problems
-from mmpo_jax.evaluation.setup import Setup, prepare
+from mmpo_jax.experiment.building import Experiment, build
+from mmpo_jax.experiment.problems import heldout_problems
+from mmpo_jax.experiment.setup import Setup, prepare
+from mmpo_jax.experiment.sources import open_source
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.models.sharding import AXES
 from mmpo_jax.rollout import CallRecord
-from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.decode import Cursors
-from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.runs.sources import open_source
+from mmpo_jax.rollout.requests import Request, Sampling
 from mmpo_jax.training import batches
-from mmpo_jax.training.experiment import Experiment, build
 from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 

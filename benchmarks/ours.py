@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks import measure
 from mmpo_jax.checkup.roofline import Work, forward_work
+from mmpo_jax.experiment.building import Experiment
 from mmpo_jax.models import Architecture
+from mmpo_jax.process import compiling
 from mmpo_jax.rollout import Episode
-from mmpo_jax.runs import compiling
-from mmpo_jax.training.experiment import Experiment
 from mmpo_jax.training.trainer import Trainer
 
 

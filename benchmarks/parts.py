@@ -15,13 +15,12 @@ import numpy as np
 
 from benchmarks import environments, measure, workloads
 from mmpo_jax import kernels, models
+from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.kernels.arrays import Array, HostArray, Scalar
 from mmpo_jax.models.tokenizer import load_tokenizer
-from mmpo_jax.rollout.blocks import Request
+from mmpo_jax.process.runtime import configure_process
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.engine import Engine
-from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.runs.runtime import configure_process
+from mmpo_jax.rollout.requests import Request, Sampling
 
 Result = dict[str, Any]
 

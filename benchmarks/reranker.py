@@ -19,7 +19,7 @@ from mmpo_jax.banks.reranker import Feedback, noisy_scores, reinforce
 from mmpo_jax.config.schema import ENCODER
 from mmpo_jax.data import Conversation, read_conversations
 from mmpo_jax.evaluation.statistics import estimate
-from mmpo_jax.evaluation.tables import Table
+from mmpo_jax.evaluation.table import Table
 from mmpo_jax.kernels.arrays import AnyArray, Array, HostArray
 
 PAPER = Reranking(scale=1, baseline=0.5, rate=1e-3, decay=0)

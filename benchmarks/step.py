@@ -9,7 +9,7 @@ import statistics
 from typing import Any
 
 from benchmarks import environments, ours, tables, workloads
-from mmpo_jax.runs.runtime import configure_process
+from mmpo_jax.process.runtime import configure_process
 
 # The fastest on workload A of those that docs/performance.md lists, and also the leanest.
 # A GPU's is a guess that nobody has tuned.

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mmpo_jax.evaluation.tables import Table
+from mmpo_jax.evaluation.table import Table
 
 PEERS = {"trl": "TRL", "tunix": "Tunix"}
 _NAMES = {"ours": "mmpo_jax", **PEERS}

@@ -16,20 +16,19 @@ from unittest import mock
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
+from mmpo_jax.backends.engine import engine, prefill
+from mmpo_jax.backends.engine.decode import Cursors
 from mmpo_jax.config import Config, load_config
+from mmpo_jax.experiment import sizing
+from mmpo_jax.experiment.models import make_model
+from mmpo_jax.experiment.sources import architecture_of
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.kernels.cached import TILES
 from mmpo_jax.models.sharding import AXES, mesh_sizes, row_shards
 from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.planning.hardware import read_topology
-from mmpo_jax.rollout import engine, prefill
-from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.decode import Cursors
-from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.runs import sizing
-from mmpo_jax.runs.policy import make_model
-from mmpo_jax.runs.sources import architecture_of
+from mmpo_jax.rollout.requests import Request, Sampling
 
 TARGETS = {"hotpot:one_gpu": "h100:1", "hotpot:paper_7b": "v5e:8x8"}
 GOALS = {"prefill slots for each token": 1.3, "cache slots read for each live one": 1.5}

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from mmpo_jax.backends.scripted import Script
 from mmpo_jax.config import Config, defaults
 from mmpo_jax.config.loading import overridden
+from mmpo_jax.experiment.building import Experiment, build
 from mmpo_jax.rollout import Agent, Call, Episode, Message, Steps, system, user
 from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import Script
 from mmpo_jax.tasks import Reading, Task
 from mmpo_jax.training import batches
-from mmpo_jax.training.experiment import Experiment, build
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,11 +1,16 @@
 """Train and measure the memory of long-horizon LLM agents. Subpackages load on first use."""
 
 import importlib
+import sys
 from types import ModuleType
+
+from mmpo_jax import moved
 
 __version__ = "0.1.0"
 __all__ = [
     "agents",
+    "algorithms",
+    "backends",
     "banks",
     "checkup",
     "config",
@@ -13,14 +18,18 @@ __all__ = [
     "errors",
     "evaluation",
     "kernels",
+    "methods",
     "models",
     "planning",
+    "reporting",
     "rollout",
     "runs",
     "scoring",
     "tasks",
     "training",
 ]
+
+sys.meta_path.append(moved.OldModules())
 
 
 def __getattr__(name: str) -> ModuleType:

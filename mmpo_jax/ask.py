@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from tqdm.auto import tqdm
 
 from mmpo_jax import cli
-from mmpo_jax.runs import model_config
-from mmpo_jax.runs.terminal import printable, say
+from mmpo_jax.experiment.settings import model_config
+from mmpo_jax.process.terminal import printable, say
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from mmpo_jax import cli
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.errors import UserError
-from mmpo_jax.runs.terminal import say
+from mmpo_jax.process.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -49,9 +49,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _converse(config: Config, path: str, user: str) -> None:
-    from mmpo_jax.agents import ReflectiveMemory
     from mmpo_jax.banks import Bank
-    from mmpo_jax.runs import open_backend
+    from mmpo_jax.experiment.settings import open_backend
+    from mmpo_jax.methods.rmm.memory import ReflectiveMemory
 
     if config.agent.name != "reflective":
         raise UserError(f"chat needs the reflective agent, and agent.name is {config.agent.name}. Start from rmm:chat.")

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.errors import Interrupted, UserError
-from mmpo_jax.runs.cluster import joined
-from mmpo_jax.runs.settings import run_config
+from mmpo_jax.experiment.settings import run_config
+from mmpo_jax.process.cluster import joined
 
 _OVERRIDE = "--config."
 

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from mmpo_jax import cli
 from mmpo_jax.config.schema import FROZEN
-from mmpo_jax.runs.terminal import say
+from mmpo_jax.process.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with cli.command(on_hosts=True):
         configs, out = cli.parse_scoring("evaluate", __doc__, argv)
-        from mmpo_jax.evaluation import evaluate, tables
+        from mmpo_jax.evaluation import evaluate
+        from mmpo_jax.reporting import tables
 
         scores = [row for config in configs for row in evaluate(config, out) if config.agent.name not in FROZEN]
         for table in tables.of_scores(scores):  # a frozen model's run prints its own

@@ -6,7 +6,7 @@ example: python -m mmpo_jax.probe --config=configs/hotpot.py --config.eval.probl
 from collections.abc import Sequence
 
 from mmpo_jax import cli
-from mmpo_jax.runs.terminal import say
+from mmpo_jax.process.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> None:

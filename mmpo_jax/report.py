@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", metavar="FILE", help="default: report.html, in the run or, for several, here")
     flags = parser.parse_args(argv)
     with cli.command():
-        from mmpo_jax.evaluation import report
+        from mmpo_jax.reporting import report
 
         print(report(flags.runs, flags.out))
 

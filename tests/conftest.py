@@ -21,7 +21,7 @@ def real_data():
 
 @pytest.fixture(autouse=True)
 def room_to_compile():
-    from mmpo_jax.runs.runtime import limit_compiled_programs
+    from mmpo_jax.process.runtime import limit_compiled_programs
 
     limit_compiled_programs()
 

@@ -56,7 +56,7 @@ FAULTS = {
         "test_the_forest_gives_the_loss_and_gradients_of_separate_sequences",
     ),
     "a default top-k makes rollouts greedy": (
-        "rollout/engine.py",
+        "backends/engine/engine.py",
         "top_k=sampling.top_k",
         "top_k=sampling.top_k or 1",
         "test_the_models_generation_defaults_do_not_reach_the_sampler",
@@ -92,7 +92,7 @@ FAULTS = {
         "test_pack_gives_every_reply_token_one_entry",
     ),
     "only one stop id is honoured": (
-        "rollout/engine.py",
+        "backends/engine/engine.py",
         "tuple(sorted(self.codec.stop_ids))",
         "tuple(sorted(self.codec.stop_ids))[:1]",
         "test_every_stop_id_ends_a_reply",
@@ -104,7 +104,7 @@ FAULTS = {
         "test_the_forest_gives_the_loss_and_gradients_of_separate_sequences",
     ),
     "more calls weigh more in the baseline": (
-        "training/credit.py",
+        "algorithms/credit.py",
         "np.asarray(_group_advantages(outcome, scale=self.scale)).ravel()",
         "outcome.ravel() - np.average(outcome.ravel(), weights=[len(e.calls) for e in episodes])",
         "test_an_episode_counts_once_however_many_calls_it_has",
@@ -172,19 +172,19 @@ FAULTS = {
         "test_a_prompt_that_does_not_fit_is_never_truncated",
     ),
     "the advantage's sign is flipped": (
-        "training/credit.py",
+        "algorithms/credit.py",
         "Sample(call, episode.advantages[call.turn])",
         "Sample(call, -episode.advantages[call.turn])",
         "test_rl_teaches_the_lab_policy_what_to_keep",
     ),
     "a reused cache holds an idle row's slot": (
-        "rollout/engine.py",
+        "backends/engine/engine.py",
         "min(len(ids), request.max_tokens - 1)",
         "len(ids)",
         "test_appended_turns_run_only_their_new_tokens",
     ),
     "surviving turns are trained again": (
-        "training/credit.py",
+        "algorithms/credit.py",
         "for call in calls] for _, calls in turns]",
         "for call in trained if call.turn <= turn] for turn, _ in turns]",
         "test_each_sampled_token_is_trained_once",

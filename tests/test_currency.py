@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from mmpo_jax.evaluation.setup import prepare
+from mmpo_jax.experiment.setup import prepare
 from mmpo_jax.rollout import Episode
 from mmpo_jax.scoring import currency, facts
 from mmpo_jax.tasks.supersede.task import History

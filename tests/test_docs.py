@@ -4,10 +4,10 @@ import re
 from mmpo_jax.banks.embedding import open_embedding
 from mmpo_jax.config import defaults, load_config
 from mmpo_jax.config.schema import flatten
+from mmpo_jax.experiment.building import build
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.runs.record import _FREE
 from mmpo_jax.train import main
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.warm_start import Teacher
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"

@@ -6,9 +6,9 @@ import jax
 import pytest
 
 from mmpo_jax import checkup, doctor
+from mmpo_jax.backends.engine import engine
 from mmpo_jax.checkup.trial import Trial
-from mmpo_jax.rollout import engine
-from mmpo_jax.runs import compiling
+from mmpo_jax.process import compiling
 from mmpo_jax.training.display import Display
 from tests import tiny
 

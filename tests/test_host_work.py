@@ -13,14 +13,14 @@ from jax.experimental import multihost_utils
 from benchmarks import host as benchmark
 from mmpo_jax import hosts
 from mmpo_jax.agents import Overwrite
+from mmpo_jax.algorithms.probe import Probe
+from mmpo_jax.backends.scripted import scripted_call
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import evaluate, heldout
-from mmpo_jax.evaluation.setup import Setup
+from mmpo_jax.experiment.setup import Setup
 from mmpo_jax.rollout import Problem
-from mmpo_jax.rollout.belief import Probe
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import scripted_call
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.tasks import Reading, Task
 from mmpo_jax.tasks.hotpot import Hotpot

@@ -8,15 +8,15 @@ import pytest
 
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
+from mmpo_jax.experiment.building import build
+from mmpo_jax.experiment.sources import open_source
 from mmpo_jax.models.saving import save
 from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.runs.folder import claim
 from mmpo_jax.runs.metrics import read_metrics
 from mmpo_jax.runs.record import default_folder
-from mmpo_jax.runs.sources import open_source
 from mmpo_jax.train import main
 from mmpo_jax.training import loop
-from mmpo_jax.training.experiment import build
 from tests.tiny import model, smoke
 
 

@@ -7,6 +7,9 @@ from benchmarks.pods import exported
 from mmpo_jax import plan as command
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
+from mmpo_jax.experiment import sources
+from mmpo_jax.experiment.building import build
+from mmpo_jax.experiment.models import make_model
 from mmpo_jax.kernels.pallas import gpu
 from mmpo_jax.models import make_mesh
 from mmpo_jax.models.known import KNOWN
@@ -14,9 +17,6 @@ from mmpo_jax.models.weights import describe
 from mmpo_jax.planning import plan, planner
 from mmpo_jax.planning.programs import programs
 from mmpo_jax.planning.workload import workload
-from mmpo_jax.runs import sources
-from mmpo_jax.runs.policy import make_model
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.trainer import Trainer
 from tests import tiny
 

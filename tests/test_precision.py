@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from mmpo_jax import checkup
+from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.kernels import choosing
 from mmpo_jax.models import products
-from mmpo_jax.rollout.engine import Engine
+from mmpo_jax.rollout.requests import Sampling
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.training import update
 from mmpo_jax.training.weights import importance_cap
 from tests import tiny

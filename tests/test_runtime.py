@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from mmpo_jax.runs import runtime
+from mmpo_jax.process import runtime
 
 
 @pytest.mark.parametrize(("limit", "cleared"), [(100, 1), (200, 0)])

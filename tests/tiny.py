@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pytest
 
+from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.config import defaults, load_config
+from mmpo_jax.experiment.sources import open_source
 from mmpo_jax.models import Decoder, init_lora, make_mesh
 from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.engine import Engine
-from mmpo_jax.runs.sources import open_source
 
 
 @functools.cache

@@ -9,12 +9,12 @@ from mmpo_jax.checkup.findings import Check, Report
 from mmpo_jax.checkup.trial import Trial
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
+from mmpo_jax.experiment import sizing
+from mmpo_jax.experiment.models import open_model, refuse_endpoint
+from mmpo_jax.experiment.sources import RANDOM
 from mmpo_jax.kernels import checking, choosing
 from mmpo_jax.models import Decoder
-from mmpo_jax.runs import sizing
-from mmpo_jax.runs.policy import open_model, refuse_endpoint
-from mmpo_jax.runs.runtime import configure_process
-from mmpo_jax.runs.sources import RANDOM
+from mmpo_jax.process.runtime import configure_process
 from mmpo_jax.training.weights import has_exact_products, importance_cap
 
 

@@ -10,20 +10,22 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from mmpo_jax.algorithms.credit import Sample
+from mmpo_jax.backends.engine.blocks import Workload
+from mmpo_jax.backends.engine.cache import slot_bytes
+from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.checkup.findings import Check
 from mmpo_jax.checkup.roofline import Roofline, forward_work, roofline
+from mmpo_jax.experiment import sizing
+from mmpo_jax.experiment.models import Model, learner_model
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import describe
 from mmpo_jax.planning import estimates
 from mmpo_jax.planning.hardware import GIB
+from mmpo_jax.process import compiling
 from mmpo_jax.rollout import CallRecord
-from mmpo_jax.rollout.blocks import Request, Workload
-from mmpo_jax.rollout.cache import slot_bytes
-from mmpo_jax.rollout.engine import Engine
-from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.runs import compiling, sizing
-from mmpo_jax.runs.policy import Model, learner_model
-from mmpo_jax.training.learner import Learner, Sample
+from mmpo_jax.rollout.requests import Request, Sampling
+from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 from mmpo_jax.training.weights import engine_variables, has_exact_products, importance_cap, starting_weights
 

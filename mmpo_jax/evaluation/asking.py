@@ -6,14 +6,14 @@ from typing import Any, cast
 
 from tqdm.auto import tqdm
 
+from mmpo_jax.backends.scripted import rehearse
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation.setup import HELD_OUT
+from mmpo_jax.experiment.models import open_policy, refuse_frozen
+from mmpo_jax.experiment.settings import model_config
+from mmpo_jax.experiment.setup import HELD_OUT
+from mmpo_jax.rollout.requests import Sampling
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.rollout.scripted import rehearse
-from mmpo_jax.runs import model_config
-from mmpo_jax.runs.policy import open_policy, refuse_frozen
 from mmpo_jax.tasks import Reading
 from mmpo_jax.text import TextFile
 

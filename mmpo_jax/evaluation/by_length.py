@@ -12,16 +12,16 @@ from mmpo_jax.config.loading import overridden
 from mmpo_jax.config.schema import FROZEN, length_unit
 from mmpo_jax.evaluation import cells, methods
 from mmpo_jax.evaluation.cells import Row
-from mmpo_jax.evaluation.frozen.run import evaluate_frozen
-from mmpo_jax.evaluation.heldout import SharedProblems
 from mmpo_jax.evaluation.judging import open_judge
-from mmpo_jax.evaluation.setup import Setup, prepare_heldout
+from mmpo_jax.experiment.problems import SharedProblems
+from mmpo_jax.experiment.setup import Setup, prepare_heldout
+from mmpo_jax.methods.running import evaluate_frozen
 from mmpo_jax.models.weights import Tree
+from mmpo_jax.process.terminal import announce, say
 from mmpo_jax.rollout import Episode
 from mmpo_jax.runs.files import read_lines, to_line, write_lines, write_text
 from mmpo_jax.runs.record import make_record
 from mmpo_jax.runs.results import claim_results
-from mmpo_jax.runs.terminal import announce, say
 from mmpo_jax.runs.trajectories import as_row
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from mmpo_jax.config.schema import length_unit
 from mmpo_jax.evaluation import statistics
 from mmpo_jax.evaluation.heldout import finite, means
-from mmpo_jax.evaluation.setup import Setup
+from mmpo_jax.experiment.setup import Setup
 
 Row = dict[str, Any]
 

@@ -8,21 +8,21 @@ from typing import Annotated
 import numpy as np
 from tqdm.auto import tqdm
 
+from mmpo_jax.algorithms.probe import ANCHORS, Probe
 from mmpo_jax.config import Config
 from mmpo_jax.config.schema import length_unit
 from mmpo_jax.evaluation import statistics
-from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.evaluation.memories import KINDS, known_memories
-from mmpo_jax.evaluation.setup import Groups, Setup, prepare_heldout
 from mmpo_jax.evaluation.statistics import FEWEST, Estimate
-from mmpo_jax.evaluation.tables import Table
+from mmpo_jax.evaluation.table import Table
+from mmpo_jax.experiment.problems import heldout_problems
+from mmpo_jax.experiment.setup import Groups, Setup, prepare_heldout
 from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.process.terminal import announce, say
 from mmpo_jax.rollout import Episode, Turn
-from mmpo_jax.rollout.belief import ANCHORS, Probe
 from mmpo_jax.runs.files import write_json, write_text
 from mmpo_jax.runs.record import make_record
 from mmpo_jax.runs.results import claim_results
-from mmpo_jax.runs.terminal import announce, say
 from mmpo_jax.tasks.lab import Puzzle
 
 _WITHIN = "r(last entropy, score), within a question"

@@ -9,15 +9,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mmpo_jax.backends.direct import replies
+from mmpo_jax.backends.endpoint import KEY
 from mmpo_jax.config import Config
+from mmpo_jax.experiment.models import open_endpoint
+from mmpo_jax.process.terminal import say
 from mmpo_jax.rollout import Call, Template, user
-from mmpo_jax.rollout.direct import replies
-from mmpo_jax.rollout.endpoint import KEY
-from mmpo_jax.rollout.runner import Backend
-from mmpo_jax.rollout.sampling import Sampling
+from mmpo_jax.rollout.requests import Backend, Sampling
 from mmpo_jax.runs.files import read_lines, write_lines
-from mmpo_jax.runs.policy import open_endpoint
-from mmpo_jax.runs.terminal import say
 
 _OWN_KEY = "MMPO_JUDGE_API_KEY"
 _BATCH = 64

@@ -5,14 +5,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from mmpo_jax.agents import Overwrite
+from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation.setup import Groups, Setup
+from mmpo_jax.experiment.setup import Groups, Setup
+from mmpo_jax.experiment.sizing import heldout_workload
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.rollout import Episode, Problem, Steps
-from mmpo_jax.rollout.blocks import Workload
-from mmpo_jax.rollout.runner import Backend
-from mmpo_jax.runs.sizing import heldout_workload
+from mmpo_jax.rollout.requests import Backend
 from mmpo_jax.scoring import normalise
 from mmpo_jax.tasks import Reading
 

@@ -3,17 +3,17 @@
 import numpy as np
 from jax.sharding import Mesh
 
+from mmpo_jax.backends.engine.blocks import Workload
+from mmpo_jax.backends.engine.cache import slot_bytes
+from mmpo_jax.backends.engine.weights import head
 from mmpo_jax.config import Config
+from mmpo_jax.experiment.models import learner_model
+from mmpo_jax.experiment.sizing import layer_bytes, parameters, projection_width, row_length
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import describe
 from mmpo_jax.planning.hardware import Chip
 from mmpo_jax.planning.programs import Arrays, arrays, bytes_on_a_chip, programs
-from mmpo_jax.rollout.blocks import Workload
-from mmpo_jax.rollout.cache import slot_bytes
-from mmpo_jax.rollout.weights import head
-from mmpo_jax.runs.policy import learner_model
-from mmpo_jax.runs.sizing import layer_bytes, parameters, projection_width, row_length
 
 
 def floor_seconds(config: Config, model: Decoder, work: Workload, held: Arrays, chip: Chip) -> dict[str, float]:

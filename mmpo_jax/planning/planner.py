@@ -13,16 +13,16 @@ from tqdm.auto import tqdm
 
 from mmpo_jax.config import Config, check
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation.tables import Table
+from mmpo_jax.evaluation.table import Table
+from mmpo_jax.experiment.models import make_model
+from mmpo_jax.experiment.sizing import heldout_workload
+from mmpo_jax.experiment.sources import architecture_of
 from mmpo_jax.models import Decoder, make_mesh
 from mmpo_jax.models.sharding import AXES, mesh_sizes
 from mmpo_jax.planning import estimates
 from mmpo_jax.planning.hardware import GIB, gpu_devices, read_topology, tpu_devices
 from mmpo_jax.planning.programs import Program, arrays, bytes_on_a_chip, lower, programs
 from mmpo_jax.planning.workload import workload
-from mmpo_jax.runs.policy import make_model
-from mmpo_jax.runs.sizing import heldout_workload
-from mmpo_jax.runs.sources import architecture_of
 
 
 @dataclasses.dataclass(frozen=True)

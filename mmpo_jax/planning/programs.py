@@ -8,18 +8,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from mmpo_jax.backends.engine import decode, prefill
+from mmpo_jax.backends.engine.blocks import PoolShape, Workload
+from mmpo_jax.backends.engine.cache import CACHED, empty_cache, slot_bytes
+from mmpo_jax.backends.engine.engine import idle_cursors
+from mmpo_jax.backends.engine.scoring import blank_batches
+from mmpo_jax.backends.engine.weights import rollout_copy, shares_base, split_stacks
 from mmpo_jax.config import Config
+from mmpo_jax.experiment.models import learner_model
+from mmpo_jax.experiment.sizing import cache_bytes, row_length
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import AXES, ROWS, on, row_shards, weight_shardings
 from mmpo_jax.models.weights import Tree, describe, describe_lora
-from mmpo_jax.rollout import decode, prefill
-from mmpo_jax.rollout.blocks import PoolShape, Workload
-from mmpo_jax.rollout.cache import CACHED, empty_cache, slot_bytes
-from mmpo_jax.rollout.engine import idle_cursors
-from mmpo_jax.rollout.rescoring import blank_batches
-from mmpo_jax.rollout.weights import rollout_copy, shares_base, split_stacks
-from mmpo_jax.runs.policy import learner_model
-from mmpo_jax.runs.sizing import cache_bytes, row_length
 from mmpo_jax.training import update
 
 

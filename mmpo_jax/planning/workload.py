@@ -1,9 +1,9 @@
 """The largest calls that a config allows, from its sizes alone: no tokenizer and no data."""
 
+from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
-from mmpo_jax.rollout.blocks import Workload
-from mmpo_jax.runs.sizing import DOCUMENT_TOKENS, TASK_TOKENS, training_workload
+from mmpo_jax.experiment.sizing import DOCUMENT_TOKENS, TASK_TOKENS, training_workload
 
 __all__ = ["DOCUMENT_TOKENS", "TASK_TOKENS", "Workload", "workload"]
 

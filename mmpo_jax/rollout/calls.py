@@ -60,5 +60,13 @@ class Outcome:
     penalty: float = 0.0  # taken off the reward in training
 
 
+@dataclasses.dataclass(frozen=True)
+class Demonstration:
+    """What an agent's optional `demonstrate(problem)` method returns for the warm start."""
+
+    replies: Sequence[Content]  # one for each call
+    probe_replies: Sequence[str] = ()  # one for each memory, or none
+
+
 Steps: TypeAlias = Generator[Call | Act | Memory, Any, str | Outcome]
 Agent: TypeAlias = Callable[[Any], Steps]  # takes a Problem

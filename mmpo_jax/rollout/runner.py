@@ -6,27 +6,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout.accounting import Usage, changes
-from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.calls import Act, Agent, Call, Memory, Outcome, Problem, Steps
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.episodes import CallRecord, Episode, Turn
 from mmpo_jax.rollout.prompts import Message
-from mmpo_jax.rollout.sampling import Sampling
-
-
-class Backend(Protocol):
-    """One that reads only ids, and gives every host the same replies, may set `collective`: less is then sent."""
-
-    codec: Codec
-    context: int  # the most tokens in a prompt and its reply
-    can_score: bool  # whether it has the whole distribution, which closed choices and the belief probe need
-
-    def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]: ...
+from mmpo_jax.rollout.requests import Backend, Request, Sampling
 
 
 def run_episodes(

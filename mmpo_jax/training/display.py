@@ -8,9 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from mmpo_jax.evaluation.heldout import COSTS
-from mmpo_jax.evaluation.tables import cost_text
+from mmpo_jax.process.terminal import say
+from mmpo_jax.reporting.tables import cost_text
 from mmpo_jax.runs.position import Position
-from mmpo_jax.runs.terminal import say
 
 _NO_SIGNAL = (
     "Every group's outcomes were equal at step {step}, so the outcome taught nothing. If this lasts, raise "

@@ -10,13 +10,13 @@ import safetensors
 
 from mmpo_jax.agents import Overwrite
 from mmpo_jax.errors import UserError
+from mmpo_jax.experiment.settings import AGENT_FILE, AGENT_FORMAT, EXPORTED, run_config
+from mmpo_jax.experiment.sources import run_adapters, run_base, run_variables
 from mmpo_jax.models import Decoder, adapters, hub, make_mesh
 from mmpo_jax.models.saving import Rounding, save
 from mmpo_jax.models.weights import cast
-from mmpo_jax.runs import checkpoints, run_config
+from mmpo_jax.runs import checkpoints
 from mmpo_jax.runs.files import as_path, write_json
-from mmpo_jax.runs.settings import AGENT_FILE, AGENT_FORMAT, EXPORTED
-from mmpo_jax.runs.sources import run_adapters, run_base, run_variables
 
 
 def export(

@@ -10,19 +10,14 @@ import jax
 import numpy as np
 
 from mmpo_jax import kernels
+from mmpo_jax.algorithms.credit import Sample
+from mmpo_jax.backends.engine.scoring import blank_batches, micro_batches, pack_evenly, score_rows
+from mmpo_jax.backends.engine.weights import restack
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import Tree
-from mmpo_jax.rollout import CallRecord
-from mmpo_jax.rollout.rescoring import blank_batches, micro_batches, pack_evenly, score_rows
-from mmpo_jax.rollout.weights import restack
 from mmpo_jax.training import update
 from mmpo_jax.training.update import Objective, Optimizer, TrainState
-
-
-class Sample(NamedTuple):
-    call: CallRecord
-    advantage: float = 1.0
 
 
 class MiniBatch(NamedTuple):

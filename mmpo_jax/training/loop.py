@@ -12,19 +12,20 @@ import jax
 from mmpo_jax.config import Config
 from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import Interrupted, UserError
-from mmpo_jax.evaluation import report
-from mmpo_jax.evaluation.frozen.run import run_frozen
-from mmpo_jax.runs import checkpoints, compiling, trajectories
+from mmpo_jax.experiment.building import Experiment, build
+from mmpo_jax.methods.running import run_frozen
+from mmpo_jax.process import compiling
+from mmpo_jax.process.runtime import configure_process
+from mmpo_jax.process.terminal import announce, say
+from mmpo_jax.reporting import report
+from mmpo_jax.runs import checkpoints, trajectories
 from mmpo_jax.runs.files import as_json_data, as_path
 from mmpo_jax.runs.folder import claim
 from mmpo_jax.runs.metrics import Metrics, read_metrics
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.record import default_folder
-from mmpo_jax.runs.runtime import configure_process
-from mmpo_jax.runs.terminal import announce, say
 from mmpo_jax.training import interrupts
 from mmpo_jax.training.display import Display
-from mmpo_jax.training.experiment import Experiment, build
 from mmpo_jax.training.trainer import Trainer
 from mmpo_jax.training.update import TrainState
 from mmpo_jax.training.warm_start import Teacher

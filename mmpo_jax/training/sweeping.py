@@ -10,14 +10,15 @@ from mmpo_jax import hosts
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation import by_length, comparison, evaluate, report
+from mmpo_jax.evaluation import by_length, evaluate
+from mmpo_jax.experiment.building import build
+from mmpo_jax.process.terminal import say
+from mmpo_jax.reporting import comparison, report
 from mmpo_jax.runs import checkpoints
 from mmpo_jax.runs.files import as_path, in_bucket, write_json, write_text
 from mmpo_jax.runs.folder import locked
 from mmpo_jax.runs.position import Position
 from mmpo_jax.runs.record import Record, digest, identity
-from mmpo_jax.runs.terminal import say
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.loop import train
 
 _RL_ONLY = ("algorithm.", "rollout.", "task.reward", "learner.learning_rate", "learner.warmup_steps")

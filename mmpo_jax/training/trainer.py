@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
+from mmpo_jax.backends.engine.blocks import Workload
+from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.evaluation import heldout, methods
-from mmpo_jax.evaluation.setup import Groups
-from mmpo_jax.rollout.blocks import Workload
-from mmpo_jax.rollout.engine import Engine
-from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.runs import compiling, sizing
-from mmpo_jax.runs.policy import learner_model
+from mmpo_jax.experiment import sizing
+from mmpo_jax.experiment.building import Experiment
+from mmpo_jax.experiment.models import learner_model
+from mmpo_jax.experiment.setup import Groups
+from mmpo_jax.process import compiling
+from mmpo_jax.rollout.requests import Sampling
 from mmpo_jax.training import batches
-from mmpo_jax.training.experiment import Experiment
 from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 from mmpo_jax.training.warm_start import Teacher

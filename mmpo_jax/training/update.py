@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from mmpo_jax import kernels
+from mmpo_jax.backends.engine.scoring import score_rows
 from mmpo_jax.config import Config
 from mmpo_jax.kernels.arrays import Array, Scalar
 from mmpo_jax.kernels.losses import masked_mean
@@ -18,7 +19,6 @@ from mmpo_jax.models import Decoder
 from mmpo_jax.models.decoder import at_model_precision
 from mmpo_jax.models.sharding import like_weights
 from mmpo_jax.models.weights import Tree
-from mmpo_jax.rollout.rescoring import score_rows
 
 
 @flax.struct.dataclass

@@ -8,17 +8,16 @@ import numpy as np
 
 from mmpo_jax.agents.acting import LIMITS, Actor
 from mmpo_jax.agents.replay import replay
+from mmpo_jax.algorithms.credit import Sample
+from mmpo_jax.backends.scripted import Script, scripted_call
 from mmpo_jax.data.transcripts import Transcript
 from mmpo_jax.errors import UserError
+from mmpo_jax.experiment.building import Experiment
 from mmpo_jax.rollout import CallRecord, Demonstration, Episode, Message, Problem
-from mmpo_jax.rollout.blocks import Request
+from mmpo_jax.rollout.requests import GREEDY, Request
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import Script, scripted_call
 from mmpo_jax.tasks import Mission
 from mmpo_jax.training import batches
-from mmpo_jax.training.experiment import Experiment
-from mmpo_jax.training.learner import Sample
 
 _WARM_START = 1  # in a seed, so that the warm start and RL meet the problems in different orders
 _SEARCHED = 256  # how many problems are tried for a demonstration

@@ -2,13 +2,13 @@
 
 import jax
 
+from mmpo_jax.backends.engine.weights import unstack
 from mmpo_jax.config import Config
+from mmpo_jax.experiment.models import Model
 from mmpo_jax.models import Decoder, init_lora, merge_lora
 from mmpo_jax.models.lora import freeze
 from mmpo_jax.models.sharding import weight_shardings
 from mmpo_jax.models.weights import Tree
-from mmpo_jax.rollout.weights import unstack
-from mmpo_jax.runs.policy import Model
 from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import TrainState
 

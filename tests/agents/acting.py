@@ -3,12 +3,12 @@
 import functools
 
 from mmpo_jax.agents import Consolidate, Prune
+from mmpo_jax.backends.scripted import Script
 from mmpo_jax.config import defaults
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.rollout import contexts
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import Script
 from mmpo_jax.tasks.objectives import Objectives, Search
 from tests import tiny
 

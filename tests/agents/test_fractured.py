@@ -7,13 +7,13 @@ import pytest
 
 from mmpo_jax.agents.prune import PRUNE
 from mmpo_jax.agents.syntax import Brackets, Parsed
+from mmpo_jax.algorithms.credit import Credit
+from mmpo_jax.backends.engine.scoring import score_rows
 from mmpo_jax.rollout import contexts
-from mmpo_jax.rollout.rescoring import score_rows
+from mmpo_jax.rollout.requests import Sampling
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import Sampling
 from mmpo_jax.tasks import Action
 from mmpo_jax.tasks.objectives import answer, search
-from mmpo_jax.training.credit import Credit
 from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 from tests import tiny

@@ -4,14 +4,14 @@ import threading
 import numpy as np
 import pytest
 
+from mmpo_jax.algorithms.credit import Credit
+from mmpo_jax.backends.scripted import Script
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Problem, contexts
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import Script
 from mmpo_jax.tasks import Move
 from mmpo_jax.tasks.objectives import Search, answer, search
-from mmpo_jax.training.credit import Credit
 from tests.agents.acting import CODEC, agent, mission, play, seen
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from mmpo_jax import chat
 from mmpo_jax.agents import ReflectiveMemory
-from mmpo_jax.agents.reflection import read_topics
 from mmpo_jax.banks import Bank
+from mmpo_jax.methods.rmm.reflection import read_topics
 from mmpo_jax.rollout import Reply
 from tests import tiny
 from tests.served import prompt_of, serve

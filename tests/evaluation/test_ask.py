@@ -9,7 +9,7 @@ from mmpo_jax import ask as command
 from mmpo_jax import text
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import ask
-from mmpo_jax.evaluation.heldout import heldout_problems
+from mmpo_jax.experiment.problems import heldout_problems
 from mmpo_jax.rollout import CallRecord, Reply
 from mmpo_jax.runs import model_config, run_config
 from mmpo_jax.runs.files import read_lines

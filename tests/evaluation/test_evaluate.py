@@ -7,16 +7,17 @@ import pytest
 from mmpo_jax import evaluate as command
 from mmpo_jax import models
 from mmpo_jax.agents import Overwrite
+from mmpo_jax.backends.scripted import Script
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation import evaluate, methods, tables
-from mmpo_jax.evaluation.setup import prepare_heldout
+from mmpo_jax.evaluation import evaluate, methods
+from mmpo_jax.experiment.setup import prepare_heldout
 from mmpo_jax.models.saving import save
 from mmpo_jax.models.tokenizer import tiny_tokenizer
+from mmpo_jax.reporting import tables
 from mmpo_jax.rollout import Episode, Problem, Turn
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import Script
 from mmpo_jax.runs import run_config
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.tasks import Reading

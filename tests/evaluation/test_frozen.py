@@ -10,7 +10,7 @@ from mmpo_jax import evaluate
 from mmpo_jax.banks import Bank
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import ask, probe, report
-from mmpo_jax.evaluation.frozen.summary import citation_metrics
+from mmpo_jax.reporting.frozen import citation_metrics
 from mmpo_jax.runs import trajectories
 from mmpo_jax.scoring.overlap import open_overlaps
 from mmpo_jax.tasks.conversations import split_questions
@@ -43,7 +43,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("name", ["rmm", "romerl"])
 def test_a_run_that_is_stopped_in_every_batch_ends_as_an_unbroken_one(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmpo_jax.evaluation.reporting.report", lambda runs: None)
+    monkeypatch.setattr("mmpo_jax.reporting.page.report", lambda runs: None)
     with serve(respond) as server:
         config = served(name, server, eval__methods=(name, "rag"), eval__every=1)
         whole, stops = train(config, tmp_path / "whole"), 0

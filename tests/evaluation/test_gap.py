@@ -7,8 +7,8 @@ from scipy import stats
 
 from mmpo_jax import evaluate as command
 from mmpo_jax.evaluation import evaluate
-from mmpo_jax.evaluation.heldout import heldout_problems
-from mmpo_jax.evaluation.setup import prepare
+from mmpo_jax.experiment.problems import heldout_problems
+from mmpo_jax.experiment.setup import prepare
 from mmpo_jax.runs.files import read_lines
 from tests import tiny
 from tests.served import prompt_of, serve

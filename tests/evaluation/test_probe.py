@@ -4,12 +4,12 @@ import json
 import pytest
 
 from mmpo_jax import probe as command
+from mmpo_jax.backends.scripted import scripted_call
 from mmpo_jax.evaluation import probe
-from mmpo_jax.evaluation.heldout import heldout_problems
 from mmpo_jax.evaluation.memories import known_memories
+from mmpo_jax.experiment.models import Policy
+from mmpo_jax.experiment.problems import heldout_problems
 from mmpo_jax.rollout import Problem
-from mmpo_jax.rollout.scripted import scripted_call
-from mmpo_jax.runs.policy import Policy
 from mmpo_jax.tasks import Evidence, Reading
 from mmpo_jax.tasks.lab import Lab
 from tests import tiny

@@ -5,8 +5,9 @@ import pytest
 
 from mmpo_jax import report as command
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation import comparison, evaluate, report
-from mmpo_jax.evaluation.reporting import word_diff
+from mmpo_jax.evaluation import evaluate, report
+from mmpo_jax.reporting import comparison
+from mmpo_jax.reporting.page import word_diff
 from mmpo_jax.runs import run_config
 from mmpo_jax.runs.files import read_lines, write_lines
 

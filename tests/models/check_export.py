@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import transformers
 
+from mmpo_jax.experiment.sources import run_base, run_variables
 from mmpo_jax.models import Decoder, make_mesh
 from mmpo_jax.runs import checkpoints
-from mmpo_jax.runs.sources import run_base, run_variables
 from mmpo_jax.training import export
 
 if __name__ == "__main__":

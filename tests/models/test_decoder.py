@@ -9,14 +9,13 @@ import pytest
 import safetensors.numpy
 
 from mmpo_jax import models
+from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.errors import UserError
 from mmpo_jax.models.saving import save
 from mmpo_jax.models.tokenizer import load_tokenizer, tiny_tokenizer
 from mmpo_jax.rollout import user
-from mmpo_jax.rollout.blocks import Request
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.engine import Engine
-from mmpo_jax.rollout.sampling import GREEDY
+from mmpo_jax.rollout.requests import GREEDY, Request
 from tests import tiny
 
 EXPECTED = pathlib.Path(__file__).parent / "expected"

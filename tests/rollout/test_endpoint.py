@@ -6,13 +6,13 @@ import time
 
 import pytest
 
+from mmpo_jax.backends.endpoint import Endpoint
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import evaluate, probe
 from mmpo_jax.rollout import Call, Outcome, Problem, user
-from mmpo_jax.rollout.endpoint import Endpoint
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.training import train
 from tests import tiny

@@ -6,13 +6,14 @@ import pytest
 import scipy.stats
 
 from mmpo_jax import models
+from mmpo_jax.backends.engine import engine as engine_module
+from mmpo_jax.backends.engine.blocks import bucket, plan
+from mmpo_jax.backends.engine.engine import Engine
+from mmpo_jax.backends.engine.sampling import sample
 from mmpo_jax.models.saving import save
 from mmpo_jax.models.tokenizer import load_tokenizer, tiny_tokenizer
-from mmpo_jax.rollout import engine as engine_module
-from mmpo_jax.rollout.blocks import Request, bucket, plan
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.engine import Engine
-from mmpo_jax.rollout.sampling import GREEDY, Sampling, sample
+from mmpo_jax.rollout.requests import GREEDY, Request, Sampling
 from tests import tiny
 
 STOP_IDS = range(0, 264, 12)

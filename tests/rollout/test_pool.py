@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from benchmarks import work
-from mmpo_jax.rollout import sampling
-from mmpo_jax.rollout.blocks import Request, Workload, plan, row_rung, row_rungs
-from mmpo_jax.rollout.cache import slot_bytes
-from mmpo_jax.rollout.sampling import Sampling
-from mmpo_jax.runs import compiling
-from mmpo_jax.training.experiment import build
+from mmpo_jax.backends.engine import sampling
+from mmpo_jax.backends.engine.blocks import Workload, plan, row_rung, row_rungs
+from mmpo_jax.backends.engine.cache import slot_bytes
+from mmpo_jax.experiment.building import build
+from mmpo_jax.process import compiling
+from mmpo_jax.rollout.requests import Request, Sampling
 from mmpo_jax.training.trainer import Trainer
 from tests import tiny
 from tests.rollout.test_engine import STOP_IDS, ids_of, requests

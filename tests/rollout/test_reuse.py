@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from mmpo_jax.rollout import Call, Problem, assistant, prefill, reuse, user
+from mmpo_jax.backends.engine import prefill, reuse
+from mmpo_jax.rollout import Call, Problem, assistant, user
+from mmpo_jax.rollout.requests import Sampling
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import Sampling
 from tests import tiny
 
 PROBLEMS = [Problem(id=letter, question=letter * 150) for letter in "ab"]

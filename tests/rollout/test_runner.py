@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from mmpo_jax import kernels
+from mmpo_jax.algorithms.probe import Probe
+from mmpo_jax.backends.scripted import Script
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Act, Call, Episode, Problem, Turn, user
-from mmpo_jax.rollout.belief import Probe
+from mmpo_jax.rollout.requests import GREEDY, Sampling
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY, Sampling
-from mmpo_jax.rollout.scripted import Script
 from tests import outside, tiny
 
 PROBLEM = Problem(id="p", question="Count.")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from mmpo_jax.agents import Overwrite
+from mmpo_jax.backends.scripted import Script
 from mmpo_jax.errors import UserError
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import Script
 from mmpo_jax.tasks import Evidence, Reading
 from mmpo_jax.tasks.hotpot import Hotpot
 from tests import tiny

@@ -4,9 +4,9 @@ import re
 import numpy as np
 import pytest
 
+from mmpo_jax.experiment.building import build
 from mmpo_jax.rollout import Episode
 from mmpo_jax.tasks.ruler import Ruler
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.warm_start import Teacher
 from tests import tiny
 

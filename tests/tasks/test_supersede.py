@@ -5,13 +5,13 @@ import re
 import numpy as np
 import pytest
 
+from mmpo_jax.backends.scripted import Script
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation.heldout import heldout_problems
-from mmpo_jax.evaluation.setup import prepare
+from mmpo_jax.experiment.problems import heldout_problems
+from mmpo_jax.experiment.setup import prepare
 from mmpo_jax.rollout import Episode, Turn
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.rollout.scripted import Script
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.scoring import currency
 from mmpo_jax.tasks.supersede import curriculum

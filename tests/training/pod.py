@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from mmpo_jax import cli, hosts
+from mmpo_jax.experiment.building import build
 from mmpo_jax.models.sharding import WHOLE, constrain
-from mmpo_jax.rollout.sampling import GREEDY, Sampling
+from mmpo_jax.rollout.requests import GREEDY, Sampling
 from mmpo_jax.training import batches
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.trainer import Trainer
 from tests.agents.test_fractured import Dice
 from tests.tiny import smoke

@@ -2,17 +2,18 @@ import json
 
 import pytest
 
+from mmpo_jax.algorithms.credit import Credit
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation import evaluate, report, tables
+from mmpo_jax.evaluation import evaluate, report
+from mmpo_jax.experiment.building import build
+from mmpo_jax.reporting import tables
 from mmpo_jax.rollout import contexts
 from mmpo_jax.runs import run_config
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.runs.results import claim_results
 from mmpo_jax.tasks.objectives import Search
 from mmpo_jax.training import train
-from mmpo_jax.training.credit import Credit
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.warm_start import Teacher
 from tests.agents.test_fractured import Dice
 from tests.tiny import smoke

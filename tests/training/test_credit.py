@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from mmpo_jax.algorithms import credit
+from mmpo_jax.algorithms.credit import Credit
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import CallRecord, Episode, Problem, Reply, Turn
-from mmpo_jax.training import batches, credit
-from mmpo_jax.training.credit import Credit
+from mmpo_jax.training import batches
 from tests import tiny
 from tests.kernels import plain
 

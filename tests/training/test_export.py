@@ -9,9 +9,9 @@ from mmpo_jax import export as command
 from mmpo_jax import models
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import ask
+from mmpo_jax.experiment.models import open_policy
+from mmpo_jax.experiment.sources import run_base, run_variables
 from mmpo_jax.runs import checkpoints, model_config
-from mmpo_jax.runs.policy import open_policy
-from mmpo_jax.runs.sources import run_base, run_variables
 from mmpo_jax.training import export, train
 from tests.tiny import smoke
 

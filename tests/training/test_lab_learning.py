@@ -1,7 +1,7 @@
 import pytest
 
 from mmpo_jax.config import load_config
-from mmpo_jax.training.experiment import build
+from mmpo_jax.experiment.building import build
 from mmpo_jax.training.trainer import Trainer
 
 

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import pytest
 
+from mmpo_jax.backends.engine.blocks import Block, admit
+from mmpo_jax.backends.engine.scoring import pack_evenly
 from mmpo_jax.config import load_config
+from mmpo_jax.experiment.building import build
 from mmpo_jax.models import Decoder, make_mesh
 from mmpo_jax.planning.programs import programs
 from mmpo_jax.planning.workload import workload
-from mmpo_jax.rollout.blocks import Block, admit
-from mmpo_jax.rollout.rescoring import pack_evenly
-from mmpo_jax.rollout.sampling import GREEDY
-from mmpo_jax.training.experiment import build
+from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.training.trainer import Trainer
 from tests import tiny
 from tests.rollout.test_engine import STOP_IDS, ids_of, requests

@@ -11,14 +11,14 @@ import safetensors.numpy
 
 from mmpo_jax import models
 from mmpo_jax.evaluation import ask, evaluate
+from mmpo_jax.experiment.building import build
+from mmpo_jax.experiment.models import open_model
 from mmpo_jax.models.saving import save
 from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.models.weights import PROJECTIONS, cast
 from mmpo_jax.runs import checkpoints, model_config, run_config, trajectories
 from mmpo_jax.runs.files import read_lines
-from mmpo_jax.runs.policy import open_model
 from mmpo_jax.training import export, train
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.trainer import Trainer
 from tests import tiny
 

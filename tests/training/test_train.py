@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from mmpo_jax.errors import UserError
+from mmpo_jax.experiment.building import build
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.training import train, update
-from mmpo_jax.training.experiment import build
 from mmpo_jax.training.trainer import Trainer
 from mmpo_jax.training.warm_start import Teacher
 from tests.tiny import smoke

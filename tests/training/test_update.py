@@ -6,9 +6,10 @@ import numpy as np
 import optax
 import pytest
 
+from mmpo_jax.algorithms.credit import Sample
 from mmpo_jax.rollout import CallRecord, Reply
 from mmpo_jax.training import update
-from mmpo_jax.training.learner import Learner, Sample
+from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 from tests import tiny
 from tests.kernels.plain import random_sequences

@@ -1,0 +1,1 @@
+"""From rollouts to advantages. Each algorithm is one file."""

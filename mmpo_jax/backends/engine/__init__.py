@@ -1,0 +1,1 @@
+"""The local backend: prefill, a KV cache, the compiled decode loop, and scoring."""

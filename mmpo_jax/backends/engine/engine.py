@@ -1,0 +1,274 @@
+"""The local backend: answers a round of requests with the model."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Annotated, NamedTuple
+
+import jax
+import numpy as np
+
+from mmpo_jax.backends.engine.blocks import Block, PoolShape, Workload, admit, plan
+from mmpo_jax.backends.engine.cache import LayerCache, empty_cache, slot_bytes
+from mmpo_jax.backends.engine.decode import Cursors, decode
+from mmpo_jax.backends.engine.prefill import Batch, hidden_states, prefill
+from mmpo_jax.backends.engine.prefill import compile_ahead as compile_prefill
+from mmpo_jax.backends.engine.reuse import Pool, Seat
+from mmpo_jax.backends.engine.scoring import blank_batches, micro_batches, pack_evenly, score_hidden
+from mmpo_jax.backends.engine.weights import engine_weights, head
+from mmpo_jax.kernels import Rows
+from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.models import Decoder
+from mmpo_jax.models.sharding import row_shards
+from mmpo_jax.models.weights import Tree
+from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.rollout.episodes import CallRecord
+from mmpo_jax.rollout.requests import Request, Sampling
+
+# Stop strings need the tokenizer, so the loop returns to the host this often while a request has any.
+_STOP_STRING_STEPS = 16
+
+
+class _Sampled(NamedTuple):
+    ids: Annotated[HostArray, "L"]
+    logprobs: Annotated[HostArray, "L"]
+    entropy: float
+    stopped: bool  # by a stop string
+
+
+class Engine:
+    """Samples from one set of weights. Compiled programs outlive it, so make a new one when the weights change.
+
+    With several hosts, each gives it the same requests and gets all replies.
+    """
+
+    can_score = True
+    collective = True
+
+    def __init__(
+        self,
+        model: Decoder,
+        variables: Tree,
+        codec: Codec,
+        *,
+        max_rows: int = 64,
+        row_tokens: int = 2048,
+        context: int = 0,
+        cache_bytes: int = 0,
+        expected: Workload | None = None,
+    ) -> None:
+        """Each shard decodes up to `max_rows` calls, and prefills about `row_tokens` tokens, at once.
+
+        Args:
+            cache_bytes: the most that the KV cache takes on a device, or 0 for no limit.
+            expected: the largest round to come. Rounds within it share one compiled decode loop.
+        """
+        self.model, self.variables, self.codec = model, variables, codec
+        self.max_rows, self.row_tokens = max_rows, row_tokens
+        self.context = context or model.architecture.max_positions
+        self.expected = expected
+        self.max_slots = -(-cache_bytes // slot_bytes(model))
+        self._weights = engine_weights(model, variables)
+        self._pool: Pool | None = None
+        self._shape: PoolShape | None = None  # of that pool
+        self._has_extended = False
+        self._choice_temperatures: set[float] = set()
+
+    def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        records: dict[int, CallRecord] = {}
+        for closed, method in ((False, self._generate), (True, self._choose)):
+            if indices := [index for index, request in enumerate(requests) if bool(request.choices) == closed]:
+                records.update(zip(indices, method([requests[index] for index in indices], sampling), strict=True))
+        return [records[index] for index in range(len(requests))]
+
+    def compile_ahead(self) -> None:
+        """Compiles what rounds like those so far would need at any other lengths. It changes no result."""
+        if self._pool:
+            sizes = self.row_tokens, self._longest_call
+            compile_prefill(self.model, self._weights, self._pool, *sizes, extending=self._has_extended)
+        for temperature in sorted(self._choice_temperatures):
+            for rows in blank_batches(row_shards(self.model.mesh), self.row_tokens, self._longest_call):
+                self._score(rows, temperature)
+
+    @property
+    def _longest_call(self) -> int:
+        return min(self.expected.call_tokens, self.context) if self.expected else 0
+
+    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        shards = row_shards(self.model.mesh)
+        blocks, shape = plan(requests, self.max_rows, shards, self.max_slots, self.expected)
+        each = shape.blocks // shards
+        # The shards prefill in step, so blocks of like sizes should come in together.
+        waiting = collections.deque(sorted(blocks, key=lambda block: -_prompt_slots(block, requests)))
+        caches, earlier = self._take_pool(shape, requests)
+        cursors = idle_cursors(shape)
+        seated: dict[int, Block] = {}
+        last_seated: dict[int, Block] = {}
+        replies: dict[int, _Sampled] = {}
+        max_steps = _STOP_STRING_STEPS if any(request.stop for request in requests) else shape.own
+        while waiting or seated:
+            free = _even_places(seated, shards, each)
+            coming = [waiting.popleft() for _ in free[: len(waiting)]]
+            if coming:
+                homes = [earlier.home(requests[i] for i in block.members) if earlier else None for block in coming]
+                admitted = admit(coming, homes, free, each)
+                caches = prefill(
+                    self.model,
+                    self._weights,
+                    caches,
+                    shape,
+                    requests,
+                    admitted,
+                    self.row_tokens,
+                    earlier,
+                    self._longest_call,
+                )
+                for place, block in admitted.items():
+                    _seat(cursors, place, block, requests)
+                seated |= admitted
+                last_seated |= admitted
+            if not waiting:
+                earlier = None
+            # A prefill costs a pass over the weights, so waiting blocks come in when an eighth of every shard is free.
+            min_blocks = each - each // 8 if waiting else 1
+            caches, advanced = decode(
+                self.model,
+                self._weights,
+                caches,
+                cursors,
+                stop_ids=tuple(sorted(self.codec.stop_ids)),
+                temperature=np.float32(sampling.temperature),
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                max_steps=np.int32(max_steps),
+                min_blocks=np.int32(min_blocks),
+            )
+            cursors = jax.tree.map(np.array, advanced)
+            self._collect(requests, cursors, seated, replies)
+
+        seats: dict[tuple[int, ...] | None, Seat] = {}
+        for place, block in last_seated.items():
+            shard, own_place = divmod(place, each)
+            for row, index in enumerate(block.members):
+                tokens = _cached(requests[index], replies[index].ids)
+                seats[requests[index].seed] = Seat(shard, own_place, own_place * shape.rows + row, block.shared, tokens)
+        self._pool, self._shape = Pool(caches, seats), shape
+        return self._records(requests, [replies[index] for index in range(len(requests))])
+
+    def _take_pool(self, shape: PoolShape, requests: Sequence[Request]) -> tuple[list[LayerCache], Pool | None]:
+        """A cache for this round, and the last round's pool if a call goes on from it."""
+        last, self._pool = self._pool, None
+        if last and any(request.extends in last.seats for request in requests):
+            self._has_extended = True
+            return empty_cache(self.model, shape), last
+        if last and shape == self._shape:
+            return last.caches, None  # what it still holds is masked, and then overwritten
+        del last  # frees it before the next is made
+        return empty_cache(self.model, shape), None
+
+    def _collect(
+        self, requests: Sequence[Request], cursors: Cursors, seated: dict[int, Block], replies: dict[int, _Sampled]
+    ) -> None:
+        """Adds the replies that have ended, and frees the blocks that have no other."""
+        for place, block in list(seated.items()):
+            for row, index in enumerate(block.members):
+                if index in replies:
+                    continue
+                seat = place, row
+                ids = cursors.ids[seat][: cursors.count[seat]]
+                cut = self._stop_string_end(ids, requests[index].stop)
+                if cut or not cursors.running[seat]:
+                    kept = slice(cut or len(ids))
+                    entropy = float(cursors.entropies[seat][kept].mean())
+                    replies[index] = _Sampled(ids[kept].copy(), cursors.logprobs[seat][kept].copy(), entropy, bool(cut))
+                    cursors.running[seat] = False
+            if not cursors.running[place].any():
+                del seated[place]
+
+    def _records(self, requests: Sequence[Request], sampled: Sequence[_Sampled]) -> list[CallRecord]:
+        texts = self.codec.replies([one.ids for one in sampled], stopped=[one.stopped for one in sampled])
+        return [
+            CallRecord(request.prompt, one.ids, one.logprobs, one.entropy, text)
+            for request, one, text in zip(requests, sampled, texts, strict=True)
+        ]
+
+    def _stop_string_end(self, ids: Annotated[HostArray, "L"], stops: Sequence[str]) -> int | None:
+        def completes(length: int) -> bool:
+            text = self.codec.decode(ids[:length])
+            return any(stop in text for stop in stops)
+
+        if not stops or not completes(len(ids)):
+            return None
+        return next(filter(completes, range(max(1, len(ids) - _STOP_STRING_STEPS), len(ids) + 1)), len(ids))
+
+    def _choose(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        """Draws among the choices by the probability of writing each and then stopping."""
+        prompts = [request.prompt for request in requests for _ in request.choices]
+        replies = [self.codec.encode_reply(choice) for request in requests for choice in request.choices]
+        shards = row_shards(self.model.mesh)
+        scores: dict[int, tuple[HostArray, float]] = {}
+        temperature = sampling.temperature or 1.0
+        self._choice_temperatures.add(temperature)
+        for rows in micro_batches(pack_evenly(prompts, replies, self.row_tokens, shards), shards, self.row_tokens):
+            logprobs, entropy = self._score(rows, temperature)
+            for branch in np.unique(rows.sequence[rows.mask]).tolist():
+                entries = rows.mask & (rows.sequence == branch)
+                scores[branch] = logprobs[entries], float(entropy[entries].mean())
+        records, first = [], 0
+        for request in requests:
+            totals = np.array([scores[first + offset][0].sum() for offset in range(len(request.choices))])
+            noise = np.random.default_rng(request.seed).gumbel(size=len(totals)) if sampling.temperature else 0
+            chosen = int(np.argmax(totals + noise))
+            ids = replies[first + chosen]
+            reply = dataclasses.replace(self.codec.reply(ids), text=request.choices[chosen])
+            records.append(CallRecord(request.prompt, ids, *scores[first + chosen], reply, trained=False))
+            first += len(totals)
+        return records
+
+    def _score(self, rows: Rows, temperature: float) -> tuple[Annotated[HostArray, "R E"], Annotated[HostArray, "R E"]]:
+        hidden = hidden_states(self.model, self._weights, Batch(rows.tokens, rows.positions, rows.subtree_end))
+        return jax.device_get(score_hidden(self.model, hidden, head(self._weights), rows, temperature))
+
+
+def _prompt_slots(block: Block, requests: Sequence[Request]) -> int:
+    return block.shared + sum(len(requests[index].prompt) - block.shared for index in block.members)
+
+
+def _even_places(seated: Collection[int], shards: int, each: int) -> list[int]:
+    """Free places, as many on every shard as the fullest one has. A shard with more would prefill beside padding."""
+    by_shard = [[p for p in range(shard * each, (shard + 1) * each) if p not in seated] for shard in range(shards)]
+    fewest = min(map(len, by_shard))
+    return [place for places in by_shard for place in places[:fewest]]
+
+
+def _cached(request: Request, ids: Annotated[HostArray, "L"]) -> Annotated[HostArray, "C"]:
+    """A reply's last token is never read, and a row that has used its budget idles on the slot before that."""
+    read = min(len(ids), request.max_tokens - 1)
+    return np.concatenate([request.prompt, ids])[: len(request.prompt) - 1 + read]
+
+
+def idle_cursors(shape: PoolShape) -> Cursors:
+    rows, slots = (shape.blocks, shape.rows), (shape.blocks, shape.rows, shape.reply)
+    return Cursors(
+        shared_length=np.zeros(shape.blocks, np.int32),
+        start=np.zeros(rows, np.int32),
+        budget=np.ones(rows, np.int32),
+        uniform=np.zeros((*slots, 2), np.float32),
+        token=np.zeros(rows, np.int32),
+        count=np.zeros(rows, np.int32),
+        running=np.zeros(rows, bool),
+        ids=np.zeros(slots, np.int32),
+        logprobs=np.zeros(slots, np.float32),
+        entropies=np.zeros(slots, np.float32),
+    )
+
+
+def _seat(cursors: Cursors, place: int, block: Block, requests: Sequence[Request]) -> None:
+    cursors.shared_length[place] = block.shared
+    for row, index in enumerate(block.members):
+        request, seat = requests[index], (place, row)
+        cursors.start[seat] = len(request.prompt) - 1 - block.shared
+        cursors.budget[seat], cursors.token[seat] = request.max_tokens, request.prompt[-1]
+        cursors.count[seat], cursors.running[seat] = 0, True
+        draws = np.random.default_rng(request.seed).random((request.max_tokens, 2), np.float32)
+        cursors.uniform[seat][: request.max_tokens] = draws

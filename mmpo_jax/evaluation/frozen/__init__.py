@@ -1,1 +1,0 @@
-"""Runs in which the model is frozen and a bank learns."""

@@ -1,0 +1,103 @@
+"""The sizes that follow from a config alone: its largest calls, and the memory that is left for the KV cache.
+
+Nothing here depends on what is free or compiled at the moment, so a resumed run takes the same shapes.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from mmpo_jax.backends.engine.blocks import Workload, row_rung
+from mmpo_jax.backends.engine.weights import shares_base
+from mmpo_jax.config import Config
+from mmpo_jax.models import Decoder
+from mmpo_jax.models.weights import Tree, describe, describe_lora
+
+TASK_TOKENS = 256  # assumed for the chat template, the instructions and the question
+DOCUMENT_TOKENS = 140  # assumed for each of task.documents, as in HotpotQA
+_TURNS = 10  # assumed for an agent that acts, unless agent.max_turns is set
+_USABLE = 0.9  # of a device's memory; the rest is for compiled code and the allocator's gaps
+
+
+def training_workload(config: Config) -> Workload:
+    """The lengths are 0 for an agent whose calls are not known."""
+    agent = config.agent
+    sizes = config.algorithm.problems, config.algorithm.group_size
+    memory = agent.memory_tokens
+    turns = agent.max_turns or _TURNS
+    if agent.name == "overwrite":
+        chunk = config.task.chunk_tokens
+        turns = -(-max(config.task.documents, 1) * DOCUMENT_TOKENS // chunk)
+        shared = chunk if agent.layout == "shared" else 0
+        return Workload(*sizes, turns, TASK_TOKENS + shared, chunk - shared + memory, max(memory, agent.answer_tokens))
+    if agent.name == "consolidate":
+        return Workload(*sizes, turns, TASK_TOKENS, memory + agent.observation_tokens, memory)
+    if agent.name == "prune":
+        grown = turns * (memory + agent.observation_tokens)
+        return Workload(*sizes, turns, TASK_TOKENS, min(grown, agent.live_tokens or grown), memory, appends=True)
+    return Workload(*sizes, turns, 0, 0, 0)
+
+
+def heldout_workload(config: Config, problems: int, samples: int = 1) -> Workload:
+    return dataclasses.replace(training_workload(config), groups=problems, group_size=samples)
+
+
+def device_memory(model: Decoder) -> int:
+    """What JAX may use of each device. 0 on a CPU, where `rollout.max_rows` alone bounds the cache."""
+    stats = model.mesh.local_devices[0].memory_stats() or {}
+    return 0 if model.platform == "cpu" else stats.get("bytes_limit", 0)
+
+
+def cache_bytes(config: Config, model: Decoder, memory: float, *, training: bool) -> int:
+    """What a KV cache may take of a device's `memory`, or 0 if that is 0.
+
+    With LoRA it is the same whether or not the run is training, so that it samples alike when it is opened again.
+    """
+    if not memory:
+        return 0
+    work = training_workload(config)
+    logits = 4 * config.rollout.max_rows * model.architecture.vocabulary
+    working = layer_bytes(model, row_length(config, work)) + 4 * logits
+    left = _USABLE * memory - _resident_bytes(config, model, training=training) - working
+    pools = 2 if work.appends else 1
+    return max(1, int(left / pools))
+
+
+def row_length(config: Config, work: Workload) -> int:
+    return row_rung(max(config.learner.row_tokens, work.call_tokens), config.learner.row_tokens)
+
+
+def projection_width(model: Decoder) -> int:
+    """Of all that a layer's projections give for one token."""
+    a = model.architecture
+    return 2 * a.mlp_width + 2 * (a.heads + a.kv_heads) * a.head_width + 2 * a.width
+
+
+def layer_bytes(model: Decoder, tokens: int) -> float:
+    """An estimate of one layer's working memory on a device."""
+    return 4 * tokens * (projection_width(model) / model.mesh.shape["tensor"] + 2 * model.architecture.width)
+
+
+def parameters(description: Tree) -> int:
+    return sum(math.prod(weight.shape) for weight in jax.tree.leaves(description))
+
+
+def _resident_bytes(config: Config, model: Decoder, *, training: bool) -> float:
+    tensor = model.mesh.shape["tensor"]
+    shards = tensor * model.mesh.shape["fsdp"]
+    size = jnp.dtype(model.dtype).itemsize
+    rank = config.model.lora_rank
+    base = parameters(describe(model.architecture))
+    trained = parameters(describe_lora(model.architecture, rank)) if rank else base
+    state = 12 + (size if config.algorithm.kl else 0)  # float32 weights, two moments, and the reference
+
+    total = base * size / tensor  # as the engine reads it
+    if training and not rank:
+        return total + trained * state / shards
+    if rank:
+        total += trained * (state + size)
+    if config.learner.tensor or not shares_base(model, adapted=bool(rank)):
+        total += base * size / shards
+    return total

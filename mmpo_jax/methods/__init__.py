@@ -1,0 +1,1 @@
+"""Methods in which the model is frozen and a bank learns."""

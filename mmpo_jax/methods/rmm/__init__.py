@@ -1,0 +1,1 @@
+"""RMM: topic memories of a conversation, and a reranker that learns from citations."""

@@ -1,0 +1,1 @@
+"""RoMeRL and MemRL: lessons from earlier tasks, ranked by a learned value."""

@@ -1,0 +1,1 @@
+"""The running process: its terminal, its compiled programs, and the cluster that it joins."""

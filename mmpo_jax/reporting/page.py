@@ -1,0 +1,167 @@
+"""One HTML file for one run or several. It has no script, and loads nothing."""
+
+import difflib
+import itertools
+import os
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jinja2
+
+from mmpo_jax import hosts
+from mmpo_jax.config.schema import FROZEN, flatten, length_unit
+from mmpo_jax.errors import UserError
+from mmpo_jax.process.terminal import GENERATED
+from mmpo_jax.reporting import comparison, tables
+from mmpo_jax.reporting import frozen as summary
+from mmpo_jax.reporting.comparison import Arms, Row, SavedRun
+from mmpo_jax.reporting.plots import Chart, chart
+from mmpo_jax.runs import trajectories
+from mmpo_jax.runs.files import as_path, resolved, write_text
+from mmpo_jax.runs.position import Position
+
+_CURVES = {
+    "reward": "Training reward",
+    "belief_entropy": "Belief entropy, nats",
+    "varied_share": "Share of groups whose outcomes differ",
+    "train/broke_limit": "Share of episodes that broke a limit",
+    "entropy": "Token entropy of the replies, nats",
+}
+_RECENT_STEPS, _SHOWN_EPISODES, _SUCCESS = 20, 16, 0.5
+
+
+@hosts.once
+def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> pathlib.Path:
+    """Writes to `out`, or else to report.html: in the run if there is one, in the current folder if several."""
+    named = [runs] if isinstance(runs, str | os.PathLike) else runs
+    folders = list({resolved(path := as_path(run)): path for run in named}.values())
+    if not folders:
+        raise UserError("There is no run to report. Name at least one run folder.")
+    page = as_path(out or (folders[0] if len(folders) == 1 else pathlib.Path()) / "report.html")
+    if page.suffix not in (".html", ".htm"):
+        raise UserError(f"The report would overwrite or be saved as {page}. Give --out a name that ends in .html.")
+    saved = list(map(comparison.load_run, folders))
+    if len(frozen := {run.record["config"]["agent"]["name"] in FROZEN for run in saved}) > 1:
+        raise UserError("Some of these runs trained a bank, and others a model. Report them apart.")
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("mmpo_jax", "reporting"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    html = templates.get_template("report.html.jinja").render(
+        title=resolved(folders[0]).name if len(saved) == 1 else f"{len(saved)} runs",
+        warning=GENERATED if any(run.record["generated_data"] for run in saved) else "",
+        frozen=all(frozen),
+        diff=word_diff,
+        **(_of_banks if all(frozen) else _of_models)(saved),
+    )
+    write_text(page, html.encode(errors="replace").decode())
+    return page
+
+
+def _of_models(saved: Sequence[SavedRun]) -> dict[str, Any]:
+    arms, recent = comparison.group_seeds(saved), {run.folder: _recent_steps(run) for run in saved}
+    return {
+        "tables": comparison.tables(arms),
+        "curves": list(filter(None, _curves(arms))),
+        "by_length": list(filter(None, [_by_length(arms)])),
+        "length_tables": tables.of_scores(saved[0].scores) if len(saved) == 1 and saved[0].scores else [],
+        "live_context": list(filter(None, [_live_context(arms)])),
+        "by_turn": list(filter(None, (_by_turn(name, own, recent) for name, own in arms.items()))),
+        "viewers": [
+            _viewer(name, own[0], _recent_episodes(own[0], recent[own[0].folder])) for name, own in arms.items()
+        ],
+        "recent_steps": _RECENT_STEPS,
+        "success": _SUCCESS,
+    }
+
+
+def _of_banks(saved: Sequence[SavedRun]) -> dict[str, Any]:
+    viewers = []
+    for name, run, rows in summary.by_method(saved):
+        last = {"Held out" if "eval/accuracy" in row else "The last step": summary.episodes_name(row) for row in rows}
+        sets = {label: trajectories.read(run.folder, file)[:_SHOWN_EPISODES] for label, file in last.items()}
+        viewers.append(_viewer(name, run, sets))
+    return {"tables": summary.tables(saved), "curves": list(filter(None, summary.curves(saved))), "viewers": viewers}
+
+
+def word_diff(before: str, after: str) -> list[tuple[str, str]]:
+    """Pieces of text, each `kept`, `removed` or `added`."""
+    old, new = (re.findall(r"\s*\S+|\s+", text) for text in (before, after))
+    pieces = []
+    for change, *span in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        gone, come = "".join(old[span[0] : span[1]]), "".join(new[span[2] : span[3]])
+        pieces += [("kept", come)] if change == "equal" else [("removed", gone), ("added", come)]
+    return [(kind, text) for kind, text in pieces if text]
+
+
+def _curves(arms: Arms) -> Iterator[Chart | None]:
+    def points(runs: Sequence[SavedRun], key: str, x: str = "step") -> list[tuple[float, float | None]]:
+        # Before RL, a run's last row at step 0 is the one after its warm start.
+        return [point for run in runs for point in {r[x]: r[key] for r in run.metrics if key in r}.items()]
+
+    headline = next(iter(arms.values()))[0].record["headline"]
+    for key, title in {"eval/accuracy": f"Held-out {headline}", **_CURVES}.items():
+        yield chart(title, "RL step", {name: points(runs, key) for name, runs in arms.items()})
+    losses = {name: points(runs, "warm_start/loss", "warm_step") for name, runs in arms.items()}
+    yield chart("Warm-start loss", "warm-start step", losses)
+
+
+def _by_length(arms: Arms) -> Chart | None:
+    lines: dict[str, list[tuple[float, float | None]]] = {}
+    for name, runs in arms.items():
+        for score in (score for run in runs for score in run.scores if score["headline"]):
+            if score["failed"] < score["n"] and (len(arms) == 1 or score["method"] == "agent"):
+                line = lines.setdefault(score["method"] if len(arms) == 1 else name, [])
+                line.append((score["length"], score["mean"]))
+    unit = length_unit(next(iter(arms.values()))[0].record["config"]["task"])
+    return chart("Held-out score by length", unit, lines, log_x=all(x for line in lines.values() for x, _ in line))
+
+
+def _live_context(arms: Arms) -> Chart | None:
+    lines = {
+        name: [
+            (call, entry["tokens"])
+            for run in runs
+            for row in trajectories.read_audit(run.folder, run.heldout_name)
+            for call, entry in enumerate(row["audit"], 1)
+        ]
+        for name, runs in arms.items()
+    }
+    return chart("Live context of held-out episodes, tokens", "call", lines)
+
+
+def _recent_steps(run: SavedRun) -> dict[int, list[Row]]:
+    steps = [Position.of(row) for row in run.metrics if "reward" in row][-_RECENT_STEPS:]
+    return {position.step: rows for position in steps if (rows := trajectories.read(run.folder, position.label))}
+
+
+def _by_turn(name: str, runs: Sequence[SavedRun], recent: dict[pathlib.Path, dict[int, list[Row]]]) -> Chart | None:
+    episodes = [row for run in runs for rows in recent[run.folder].values() for row in rows if row["failure"] is None]
+    lines = {}
+    for label, succeeded in (("successes", True), ("failures", False)):
+        chosen = [
+            row for row in episodes if ((row["scores"][runs[0].record["headline"]] or 0) >= _SUCCESS) == succeeded
+        ]
+        lines[f"{label}, n={len(chosen)}"] = [
+            (number, turn["entropy"]) for row in chosen for number, turn in enumerate(row["turns"], 1)
+        ]
+    return chart(f"Belief entropy of {name}, nats", "turn", lines, band=False)
+
+
+def _recent_episodes(run: SavedRun, steps: dict[int, list[Row]]) -> dict[str, list[Row]]:
+    def audited(rows: Sequence[Row], name: str) -> list[Row]:
+        logs = itertools.chain(trajectories.read_audit(run.folder, name), itertools.repeat({"audit": []}))
+        return [{**row, "audit": log["audit"]} for row, log in zip(rows[:_SHOWN_EPISODES], logs, strict=False)]
+
+    sets = {f"Training step {step}": audited(steps[step], Position(step).label) for step in list(steps)[-1:]}
+    return sets | {"Held out": audited(run.heldout, run.heldout_name)}
+
+
+def _viewer(name: str, run: SavedRun, sets: dict[str, list[Row]]) -> dict[str, Any]:
+    return {
+        "name": f"{name}: {resolved(run.folder).name}",
+        "sets": {label: rows for label, rows in sets.items() if rows},
+        "inputs": run.record["inputs"],
+        "settings": list(flatten(run.record["config"])),
+    }
