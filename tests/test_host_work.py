@@ -16,7 +16,8 @@ from mmpo_jax.agents import Overwrite
 from mmpo_jax.algorithms.probe import Probe
 from mmpo_jax.backends.scripted import scripted_call
 from mmpo_jax.errors import UserError
-from mmpo_jax.evaluation import evaluate, heldout
+from mmpo_jax.evaluation import evaluate
+from mmpo_jax.experiment import problems as heldout
 from mmpo_jax.experiment.setup import Setup
 from mmpo_jax.rollout import Problem
 from mmpo_jax.rollout.requests import GREEDY

@@ -7,6 +7,7 @@ from typing import Any
 
 from mmpo_jax.agents.syntax import choose_syntax
 from mmpo_jax.config import Config
+from mmpo_jax.data.transcripts import Transcript
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Act, Call, Demonstration, Message, Outcome, Steps, Template, system, user
 from mmpo_jax.rollout.codec import Codec
@@ -15,6 +16,7 @@ from mmpo_jax.tasks import Action, Environment, Mission, Observation, Tool
 
 # The stat of each limit, and the key that sets it. A call that the budget cuts off is no action.
 LIMITS = {"no_action": "agent.memory_tokens", "over_turns": "agent.max_turns", "over_tokens": "agent.live_tokens"}
+ASSUMED_TURNS = 10  # in a workload, unless agent.max_turns is set
 _COUNTS = ("tool_calls", "bad_calls", "cut_observations")
 
 
@@ -53,6 +55,16 @@ class Visit:
 
 
 class Actor(abc.ABC):
+    problem_type = Mission
+    limits = LIMITS
+    reads: tuple[str, ...] = (
+        "agent.task_prompt",
+        "agent.observation_prompt",
+        "agent.observation_tokens",
+        "agent.calls",
+        "agent.max_turns",
+    )
+
     def __init__(self, config: Config, codec: Codec, task_prompt: str, observation_prompt: str, *needed: str) -> None:
         """The prompts are the agent's own, for keys left empty. `needed` are further places of an observation."""
         self.options, self.codec = config.agent, codec
@@ -70,6 +82,20 @@ class Actor(abc.ABC):
 
     @abc.abstractmethod
     def demonstrate(self, mission: Mission) -> Demonstration | None: ...
+
+    def check_context(self, context: int) -> None:
+        """The trial before a run stops at the first act, so it never reaches this agent's calls."""
+        if 2 * self.options.memory_tokens + self.options.observation_tokens > context:
+            raise UserError(
+                f"Two replies and a result do not fit the model's context of {context}. "
+                "Lower agent.memory_tokens or agent.observation_tokens."
+            )
+
+    def replay(self, transcript: Transcript, example: Mission) -> tuple[Mission, Demonstration]:
+        """A user's transcript as a mission and its demonstration. `example` gives the tools."""
+        from mmpo_jax.agents.replay import replay  # it imports this module
+
+        return replay(self, transcript, example)
 
     def tools(self, mission: Mission) -> Sequence[Tool]:
         if not isinstance(mission, Mission):

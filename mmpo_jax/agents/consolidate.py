@@ -1,7 +1,8 @@
 """MEM1's agent: each turn rewrites an internal state and acts, and sees only its last turn."""
 
-from mmpo_jax.agents.acting import Actor, Visit
+from mmpo_jax.agents.acting import ASSUMED_TURNS, Actor, Visit
 from mmpo_jax.agents.syntax import BadCall
+from mmpo_jax.backends.engine.blocks import TASK_TOKENS, Workload
 from mmpo_jax.config import Config
 from mmpo_jax.rollout import Act, Demonstration, Memory, Message, Steps, assistant
 from mmpo_jax.rollout.codec import Codec
@@ -15,6 +16,8 @@ _OBSERVATION = "{observation}\n\nTurns left: {turns}"
 
 
 class Consolidate(Actor):
+    reads = Actor.reads
+
     def __init__(self, config: Config, codec: Codec) -> None:
         super().__init__(config, codec, _TASK, _OBSERVATION)
 
@@ -37,6 +40,19 @@ class Consolidate(Actor):
                 return visit.outcome(observation.text)
             last_turn = [assistant(reply), self.observed(observation.text, visit, id=turn, turns=turns - turn)]
         return visit.outcome(limit="over_turns")
+
+    @staticmethod
+    def workload(config: Config) -> Workload:
+        """The largest round of an RL step."""
+        agent = config.agent
+        return Workload(
+            groups=config.algorithm.problems,
+            group_size=config.algorithm.group_size,
+            turns=agent.max_turns or ASSUMED_TURNS,
+            shared=TASK_TOKENS,
+            own=agent.memory_tokens + agent.observation_tokens,
+            reply=agent.memory_tokens,
+        )
 
     def demonstrate(self, mission: Mission) -> Demonstration | None:
         moves = mission.teacher()

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Generator
 
+from mmpo_jax.backends.engine.blocks import TASK_TOKENS, Workload
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Call, Demonstration, Memory, Outcome, Reply, Steps, Template, system, user
@@ -20,9 +22,13 @@ _MEMORY_PROMPTS = {
     "paper": _QUESTION + _MEMORY + _CHUNK + _REWRITE,
 }
 _ANSWER_PROMPT = _QUESTION + _MEMORY + "Answer the question in a few words, inside \\boxed{{}}."
+DOCUMENT_TOKENS = 140  # assumed for each of task.documents, as in HotpotQA
 
 
 class Overwrite:
+    streams = True  # it reads each chunk once, in order
+    reads = ("agent.layout", "agent.memory_chars", "agent.memory_prompt", "agent.answer_prompt", "agent.answer_after")
+
     def __init__(self, config: Config) -> None:
         self._options = options = config.agent
         self._anchor = config.algorithm.anchor
@@ -60,6 +66,27 @@ class Overwrite:
             return Outcome(after.strip(" \n:*.") if before else "", {"phrased": float(bool(before))})
         boxed = last_boxed(reply.text)
         return Outcome(reply.text.strip() if boxed is None else boxed, {"boxed": float(boxed is not None)})
+
+    @staticmethod
+    def workload(config: Config) -> Workload:
+        """The largest round of an RL step."""
+        agent = config.agent
+        chunk = config.task.chunk_tokens
+        shared_chunk = chunk if agent.layout == "shared" else 0
+        return Workload(
+            groups=config.algorithm.problems,
+            group_size=config.algorithm.group_size,
+            turns=math.ceil(max(config.task.documents, 1) * DOCUMENT_TOKENS / chunk),
+            shared=TASK_TOKENS + shared_chunk,
+            own=chunk - shared_chunk + agent.memory_tokens,
+            reply=max(agent.memory_tokens, agent.answer_tokens),
+        )
+
+    @classmethod
+    def exported(cls, config: Config) -> dict[str, str]:
+        """The prompts in full, so that an export outlives a change of the default ones."""
+        agent = cls(config)
+        return {"memory_prompt": agent.memory_prompt.text, "answer_prompt": agent.answer_prompt.text}
 
     def demonstrate(self, reading: Reading) -> Demonstration | None:
         """Each memory is the supporting text seen so far; a sentence that a chunk cuts is kept as far as it goes."""

@@ -4,8 +4,9 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from mmpo_jax.agents.acting import Actor, Visit
+from mmpo_jax.agents.acting import ASSUMED_TURNS, Actor, Visit
 from mmpo_jax.agents.syntax import BadCall
+from mmpo_jax.backends.engine.blocks import TASK_TOKENS, Workload
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Act, Call, Demonstration, Memory, Message, Steps, Template, assistant, user
@@ -27,6 +28,15 @@ Records = dict[str, Sequence[Message]]  # by id: a reply, and what came of it
 
 
 class Prune(Actor):
+    reads = (
+        *Actor.reads,
+        "agent.memory_prompt",
+        "agent.pruning",
+        "agent.prune_every",
+        "agent.live_tokens",
+        "agent.limit_penalty",
+    )
+
     def __init__(self, config: Config, codec: Codec) -> None:
         super().__init__(config, codec, _TASK, _OBSERVATION, "id")
         request = Template(self.options.memory_prompt or _SUMMARISE).check("agent.memory_prompt", [])
@@ -68,6 +78,22 @@ class Prune(Actor):
             records, pruned = {id: record for id, record in records.items() if id not in doomed}, bool(doomed)
             records[str(turn)] = assistant(reply), self.observed(result, visit, id=turn, turns=turns - turn)
         return ended(limit="over_turns")
+
+    @staticmethod
+    def workload(config: Config) -> Workload:
+        """The largest round of an RL step."""
+        agent = config.agent
+        turns = agent.max_turns or ASSUMED_TURNS
+        unpruned = turns * (agent.memory_tokens + agent.observation_tokens)
+        return Workload(
+            groups=config.algorithm.problems,
+            group_size=config.algorithm.group_size,
+            turns=turns,
+            shared=TASK_TOKENS,
+            own=min(unpruned, agent.live_tokens or unpruned),
+            reply=agent.memory_tokens,
+            appends=True,
+        )
 
     def tools(self, mission: Mission) -> Sequence[Tool]:
         own = super().tools(mission)

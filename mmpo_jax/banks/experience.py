@@ -11,7 +11,6 @@ import numpy as np
 
 from mmpo_jax import kernels
 from mmpo_jax.banks.bank import Bank, Entry
-from mmpo_jax.config.schema import EXPERIENCE_METHODS
 from mmpo_jax.errors import UserError, suggest
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.kernels.slots import EMPTY, SLOTS
@@ -19,6 +18,8 @@ from mmpo_jax.kernels.slots import EMPTY, SLOTS
 _KIND = "task"
 # An entry's data. With RoMeRL, `lessons` has one item for each slot, and an empty slot's is None.
 Stored = dict[str, Any]
+
+EXPERIENCE_METHODS = ("romerl", "memrl", "rag", "no_memory")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,13 +9,12 @@ import math
 import jax
 import jax.numpy as jnp
 
-from mmpo_jax.backends.engine.blocks import Workload, row_rung
+from mmpo_jax.backends.engine.blocks import TASK_TOKENS, Workload, row_rung
 from mmpo_jax.backends.engine.weights import shares_base
 from mmpo_jax.config import Config
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.weights import Tree, describe, describe_lora
 
-TASK_TOKENS = 256  # assumed for the chat template, the instructions and the question
 DOCUMENT_TOKENS = 140  # assumed for each of task.documents, as in HotpotQA
 _TURNS = 10  # assumed for an agent that acts, unless agent.max_turns is set
 _USABLE = 0.9  # of a device's memory; the rest is for compiled code and the allocator's gaps

@@ -64,6 +64,7 @@ class Household(Environment):
 
 
 class AlfWorld(Task):
+    reads = ("task.options",)
     has_lengths = False
 
     def __init__(self, config: Config, codec: Codec) -> None:

@@ -26,6 +26,7 @@ _HEADING_TOKENS = 300  # more than a number and a title take
 
 
 class Documents(Hotpot):
+    reads = ("task.source", "task.fallback", "task.first_answer_only", "task.corpus", "task.options")
     has_lengths = needs_documents = False
 
     def __init__(self, config: Config, codec: Codec) -> None:

@@ -21,6 +21,7 @@ _KEPT_EXAMPLES = 8192
 
 
 class Hotpot(Task):
+    reads: tuple[str, ...] = ("task.source", "task.fallback", "task.first_answer_only", "task.corpus")
     needs_documents = True  # in the records themselves
 
     def __init__(self, config: Config, codec: Codec) -> None:
@@ -30,6 +31,10 @@ class Hotpot(Task):
         self.notes = notes + check_splits(self._splits, config.task, documents=self.needs_documents)
         self.generated = any(split.generated for split in self._splits.values())
         self._documents_of = functools.lru_cache(maxsize=_KEPT_EXAMPLES)(self._read_documents)
+
+    @staticmethod
+    def evaluation_needs_train_data(config: Config) -> bool:
+        return False
 
     def size(self, split: str) -> int:
         return len(self._splits[split].examples)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mmpo_jax.config import Config
 from mmpo_jax.rollout import Demonstration, Episode, Problem
 
 
@@ -58,6 +59,15 @@ class Task(abc.ABC):
     def describe(self, split: str) -> Mapping[str, Any]:
         """What run.json records of the data. A run resumes only if `fingerprint` is unchanged."""
         return {"source": type(self).__name__, "examples": self.size(split), "fingerprint": str(self.size(split))}
+
+    @staticmethod
+    def evaluation_needs_train_data(config: Config) -> bool:
+        """If not, a command that trains nothing reads only `task.eval_data`, where that is set."""
+        return True
+
+    def result_files(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+        """Further JSON-lines files, by name, that `evaluate` writes from one method's results at one length."""
+        return {}
 
     def longest(self, split: str) -> Sequence[int]:
         """The indices of the problems most likely to overflow the context. They are tried before anything compiles."""

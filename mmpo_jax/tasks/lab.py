@@ -55,6 +55,7 @@ class Puzzle(Reading):
 
 
 class Lab(Task):
+    reads = ("task.options",)
     generated = True
 
     def __init__(self, config: Config, codec: Codec) -> None:

@@ -25,6 +25,7 @@ _OPTIONS: dict[str, Sequence[Any]] = {"held_out": ("validation", "test"), "care"
 
 
 class Lookup(Task):
+    reads = ("task.objectives", "task.options")
     generated = True
 
     def __init__(self, config: Config, codec: Codec) -> None:

@@ -25,6 +25,16 @@ _ASK = "Answer each question, in order, with semicolons between the answers.\n"
 
 
 class MultiQa(Task):
+    reads = (
+        "task.source",
+        "task.fallback",
+        "task.first_answer_only",
+        "task.objectives",
+        "task.corpus",
+        "task.retrieval_url",
+        "task.options",
+    )
+
     def __init__(self, config: Config, codec: Codec) -> None:
         task, options = config.task, read_options("task.options", config.task.options, _OPTIONS)
         if options["top_k"] < 1 or not options["timeout"] > 0 or options["retries"] < 0:
@@ -46,6 +56,10 @@ class MultiQa(Task):
         self.notes = notes + check_splits(self._splits, task, documents=not self._retrievers)
         self.generated = any(split.generated for split in self._splits.values())
         self._count = count_objectives(config, min(map(self.size, self._splits)))
+
+    @staticmethod
+    def evaluation_needs_train_data(config: Config) -> bool:
+        return False
 
     def size(self, split: str) -> int:
         return len(self._splits[split].examples)

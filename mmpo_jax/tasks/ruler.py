@@ -42,6 +42,7 @@ class _Planted(NamedTuple):
 
 
 class Ruler(Task):
+    reads = ("task.options",)
     generated = True
 
     def __init__(self, config: Config, codec: Codec) -> None:

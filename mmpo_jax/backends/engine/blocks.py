@@ -9,7 +9,7 @@ from mmpo_jax.kernels.cached import PIECE
 from mmpo_jax.kernels.forest import shared_length
 from mmpo_jax.rollout.requests import Request
 
-_INSTRUCTION_TOKENS = 256  # assumed
+TASK_TOKENS = 256  # assumed for the chat template, the instructions and the question
 
 
 class Block(NamedTuple):
@@ -128,7 +128,7 @@ def _pool(work: Workload, max_rows: int, shards: int, max_slots: int) -> PoolSha
         if not work.call_tokens:
             return PoolShape(0, rows, 0, 0, 0)
         # Equal prompts lie whole in the prefix. Unequal ones also repeat the instructions after their difference.
-        own = work.reply if rows == 1 else work.own + _INSTRUCTION_TOKENS + work.reply
+        own = work.reply if rows == 1 else work.own + TASK_TOKENS + work.reply
         return PoolShape(0, rows, _capacity(work.shared + work.own, 8), _capacity(own, 8), bucket(work.reply, 32))
 
     shape = with_rows(min(work.group_size, max_rows))

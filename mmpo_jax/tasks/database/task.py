@@ -55,6 +55,7 @@ class Workbench(Environment):
 
 
 class Database(Task):
+    reads = ("task.options",)
     has_lengths = False
 
     def __init__(self, config: Config, codec: Codec) -> None:

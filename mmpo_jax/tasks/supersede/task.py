@@ -43,6 +43,8 @@ class History(Reading):
 
 
 class Supersede(Task):
+    reads = ("task.sessions", "task.options")
+
     def __init__(self, config: Config, codec: Codec) -> None:
         task, self._codec, self._empty = config.task, codec, config.agent.empty_memory
         self._options = options = read_options("task.options", task.options, _OPTIONS)
@@ -68,6 +70,10 @@ class Supersede(Task):
             both = len(train & held_out)
             self.notes = [f"{both} question(s) stand in both the training and the evaluation data."] * bool(both)
         self.state = dict(curriculum.START)
+
+    def result_files(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+        """The answers in the form that LongMemEval's own scorer reads."""
+        return {"hypotheses": [{"question_id": row["id"], "hypothesis": row["answer"]} for row in rows]}
 
     def size(self, split: str) -> int:
         return len(self._real[split].questions) if split in self._real else _SIZES[split]

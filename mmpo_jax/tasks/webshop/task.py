@@ -24,6 +24,8 @@ _HELD_OUT = 5  # one product in so many
 
 
 class WebShop(Task):
+    reads = ("task.corpus", "task.options")
+
     def __init__(self, config: Config, codec: Codec) -> None:
         task, kind = config.task, read_options("task.options", config.task.options, _OPTIONS)["goals"]
         named = {key: task[key] for key in ("corpus", "train_data", "eval_data") if task[key]}
@@ -50,6 +52,10 @@ class WebShop(Task):
                 f"{self._source} has too few instructions for its products to train on some and hold out others. "
                 "Name the instruction file too, or their folder, and check task.options.goals."
             )
+
+    @staticmethod
+    def evaluation_needs_train_data(config: Config) -> bool:
+        return bool(config.task.train_data)  # its training files may hold the catalogue
 
     def size(self, split: str) -> int:
         return len(self._goals[split])
