@@ -6,7 +6,6 @@ example: python -m mmpo_jax.evaluate --workdir runs/a runs/b --config.eval.lengt
 from collections.abc import Sequence
 
 from mmpo_jax import cli
-from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.process.terminal import say
 
 
@@ -14,10 +13,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     with cli.command(on_hosts=True):
         configs, out = cli.parse_scoring("evaluate", __doc__, argv)
         from mmpo_jax.evaluation import evaluate
+        from mmpo_jax.experiment.registry import frozen_method
         from mmpo_jax.reporting import tables
 
-        scores = [row for config in configs for row in evaluate(config, out) if config.agent.name not in FROZEN]
-        for table in tables.of_scores(scores):  # a frozen model's run prints its own
+        scores = []
+        for config in configs:
+            rows = evaluate(config, out)
+            if not frozen_method(config):  # such a run prints its own tables
+                scores += rows
+        for table in tables.of_scores(scores):
             say("\n" + table.markdown())
 
 

@@ -1,152 +1,166 @@
-"""From finished episodes to rewards, and from rewards to each turn's advantage."""
+"""Runs an algorithm's hooks over a step's episodes, and checks what they give."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
-import scipy.special
 
-from mmpo_jax import hosts, kernels
-from mmpo_jax.backends.engine.blocks import bucket
-from mmpo_jax.config import Config, resolve
+from mmpo_jax import hosts
+from mmpo_jax.algorithms.base import Advantage, Algorithm, Group
+from mmpo_jax.backends import Policy
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import CallRecord, Episode
 
-_TURN_STEP = 32  # turns are padded to a multiple of this, so that a new length rarely compiles
-
-_turn_advantages = jax.jit(kernels.turn_advantages)
-_group_advantages = jax.jit(kernels.group_advantages, static_argnames="scale")
+Signal: TypeAlias = Callable[[Sequence[Group], Policy], None]  # sets one name in each turn's `signals`
 
 
 class Sample(NamedTuple):
+    """A call to train."""
+
     call: CallRecord
-    advantage: float = 1.0
-
-
-def belief_entropy(episode: Episode) -> list[float]:
-    """MMPO's bonus for each turn, `sigmoid(-H)`."""
-    return scipy.special.expit(-np.array([turn.entropy for turn in episode.turns], float)).tolist()
-
-
-def gated_entropy(episode: Episode) -> list[float]:
-    """That bonus times the reward, so that a confident memory earns nothing unless the answer is right."""
-    return [bonus * max(episode.reward or 0, 0) for bonus in belief_entropy(episode)]
-
-
-_BONUSES = {"belief_entropy": belief_entropy, "gated_entropy": gated_entropy}
+    advantage: Advantage = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Credit:
     reward: Callable[[Episode], Any]
-    turn_bonus: Callable[[Episode], Any] | None = None  # None: every turn gets the outcome's advantage
-    alpha: float = 1.0
-    scale: bool = True
-    tie_floor: float = 0.0
-    shuffle_bonus: bool = False
-    segments: int = 0  # the most that a group trains, or 0 for all
+    algorithm: Algorithm
+    signals: Mapping[str, Signal] = dataclasses.field(default_factory=dict)  # the algorithm's, and the diagnostics
 
-    @classmethod
-    def from_config(cls, config: Config, score_names: Sequence[str]) -> "Credit":
-        if config.task.reward == "sub_em":
-            raise UserError("task.reward cannot be sub_em, which a single letter would win. Use em or f1.")
-        scores = {name: lambda episode, name=name: episode.scores[name] for name in score_names if name != "sub_em"}
-        algorithm = config.algorithm
-        bonus = resolve("algorithm.turn_bonus", algorithm.turn_bonus, _BONUSES, "episode")
-        return cls(
-            reward=resolve("task.reward", config.task.reward, scores, "episode"),
-            turn_bonus=bonus if algorithm.name == "mmpo" else None,
-            alpha=algorithm.alpha,
-            scale=algorithm.name != "memagent",
-            tie_floor=algorithm.tie_floor,
-            shuffle_bonus=algorithm.shuffle_bonus,
-            segments=algorithm.segments,
-        )
+    @property
+    def measures(self) -> bool:
+        """Whether a step needs the model after its rollouts."""
+        return bool(self.signals) or type(self.algorithm).measure is not Algorithm.measure
 
-    def assign(self, groups: Sequence[Sequence[Episode]], seed: tuple[int, ...] = ()) -> list[list[Sample]]:
-        """Sets the episodes' rewards and advantages, and returns each group's calls to train.
+    @property
+    def own_loss(self) -> Callable[..., Any] | None:
+        if type(self.algorithm).loss is Algorithm.loss:
+            return None
+        return self.algorithm.loss
 
-        An episode counts once in its group's statistics, however many calls it made.
-        """
-        episodes = [episode for group in groups for episode in group]
-        shape = len(groups), len(groups[0])
-        judged = list(itertools.chain(*hosts.spread(self._judge, groups)))
-        for episode, (reward, _) in zip(episodes, judged, strict=True):
-            episode.reward = reward
-        outcome = np.array([episode.reward for episode in episodes], np.float32).reshape(shape)
-        of_answer = np.asarray(_group_advantages(outcome, scale=self.scale)).ravel()
-        turns = np.array([len(episode.turns) for episode in episodes])
-        mask = np.arange(bucket(int(turns.max()), _TURN_STEP)) < turns[:, None]
-        of_turn = mask * of_answer[:, None]
-        if self.turn_bonus:
-            bonus = np.zeros(mask.shape, np.float32)
-            for row, (_, own) in enumerate(judged):
-                bonus[row, : turns[row]] = self.alpha * own
-            if self.shuffle_bonus:
-                rng, counted = np.random.default_rng(seed), mask & np.isfinite(outcome).reshape(-1, 1)
-                for group, counts in zip(bonus.reshape(*shape, -1), counted.reshape(*shape, -1), strict=True):
-                    for depth, rollouts in enumerate(counts.T):
-                        group[rollouts, depth] = rng.permutation(group[rollouts, depth])
-            by_group = _turn_advantages(
-                bonus.reshape(*shape, -1), outcome, mask.reshape(*shape, -1), tie_floor=self.tie_floor
-            )
-            of_turn = np.asarray(by_group).reshape(mask.shape)
-        for row, episode in enumerate(episodes):
-            episode.advantages = [*of_turn[row, : turns[row]].tolist(), float(of_answer[row])]
-        rng = np.random.default_rng([*seed, 1])
-        return [_drawn([_segments(episode) for episode in group], self.segments, rng) for group in groups]
+    def begin_step(self, seed: tuple[int, ...]) -> None:
+        self.algorithm.seed = seed
+        self.algorithm.rng = np.random.default_rng(seed)
 
-    def mean_reward(self, groups: Sequence[Sequence[Episode]]) -> float:
+    def measure(self, groups: Sequence[Group], policy: Policy) -> None:
+        """Sets the turns' signals."""
+        for signal in self.signals.values():
+            signal(groups, policy)
+        self.algorithm.measure(groups, policy)
+        for group in groups:
+            for episode in group:
+                for turn in episode.turns:
+                    turn.signals = {name: _checked_signal(name, value) for name, value in turn.signals.items()}
+
+    def assign(self, groups: Sequence[Group]) -> None:
+        """Sets each episode's reward and advantages. One host computes each, as a user's function may be random."""
+        for group, rewards in zip(groups, hosts.spread(self._rewards, groups), strict=True):
+            for episode, reward in zip(group, rewards, strict=True):
+                episode.reward = reward
+        # The first host takes all groups, in order, so the algorithm's random numbers do not depend on the hosts.
+        by_group = hosts.once(lambda: [self._advantages(group) for group in groups])()
+        for group, advantages in zip(groups, by_group, strict=True):
+            for episode, own in zip(group, advantages, strict=True):
+                episode.advantages = own
+
+    def samples(self, groups: Sequence[Group]) -> list[list[Sample]]:
+        """The calls to train, for each group that the algorithm selects."""
+        selected = self.algorithm.select(groups)
+        if selected is None:
+            raise UserError(f"{type(self.algorithm).__name__}.select returned None. Return the groups to train on.")
+        return [[sample for episode in group for sample in _samples(episode)] for group in selected]
+
+    def mean_reward(self, groups: Sequence[Group]) -> float:
         """Over the episodes that have one."""
-        judged = hosts.spread(dataclasses.replace(self, turn_bonus=None)._judge, groups)
-        rewards = [reward for group in judged for reward, _ in group if reward is not None]
+        by_group = hosts.spread(self._rewards, groups)
+        rewards = [reward for group in by_group for reward in group if reward is not None]
         return float(np.mean(rewards)) if rewards else math.nan
 
-    def _judge(self, group: Sequence[Episode]) -> list[tuple[float | None, Any]]:
-        """Each episode's reward and turn bonuses. One host asks: a user's function may vary from call to call."""
+    def _rewards(self, group: Group) -> list[float | None]:
         for episode in group:
-            episode.reward = None if episode.failure is not None else self._reward(episode)
-        return [
-            (e.reward, _checked_bonus(self.turn_bonus(e), e) if self.turn_bonus and e.reward is not None else 0)
-            for e in group
-        ]
+            episode.reward = self._reward(episode)
+        return [episode.reward for episode in group]
 
     def _reward(self, episode: Episode) -> float | None:
+        if episode.failure is not None:
+            return None
         value = self.reward(episode)
         try:
-            return None if value is None or not math.isfinite(value) else float(value) - episode.penalty
+            if value is None or not math.isfinite(value):
+                return None
         except TypeError:
             raise UserError(f"task.reward returned {value!r:.60}. Return a number, or None for no reward.") from None
+        return float(value) - episode.penalty
+
+    def _advantages(self, group: Group) -> list[list[Advantage]]:
+        """The algorithm never sees an episode with no reward, which gets zeros."""
+        result: list[list[Advantage]] = [[0.0] * (len(episode.turns) + 1) for episode in group]
+        rewarded = [number for number, episode in enumerate(group) if episode.reward is not None]
+        if not rewarded:
+            return result
+        hook = f"{type(self.algorithm).__name__}.advantages"
+        given = self.algorithm.advantages([group[number] for number in rewarded])
+        if _length(given) != len(rewarded):
+            raise UserError(f"{hook} returned {given!r:.80}. Return a list for each of the {len(rewarded)} episodes.")
+        for number, values in zip(rewarded, given, strict=True):
+            result[number] = _checked_advantages(hook, values, group[number])
+        return result
 
 
-def _checked_bonus(bonus: Any, episode: Episode) -> np.ndarray:
+def _samples(episode: Episode) -> list[Sample]:
+    if episode.reward is None:
+        return []
+    samples = []
+    used = [0] * len(episode.advantages)  # for each turn, the tokens of its calls so far
+    for call in episode.calls:
+        advantage = episode.advantages[call.turn]
+        first = used[call.turn]
+        used[call.turn] += len(call.ids)
+        if isinstance(advantage, np.ndarray):
+            advantage = advantage[first : used[call.turn]]
+        if call.trained:
+            samples.append(Sample(call, advantage))
+    return samples
+
+
+def _length(values: Any) -> int | None:
     try:
-        values = np.array(bonus, float)
-        if values.shape == (len(episode.turns),) and np.isfinite(values).all():
-            return values
-    except (TypeError, ValueError):
-        pass
-    raise UserError(
-        f"The turn bonus of problem {episode.problem.id!r} is {bonus!r:.80}. "
-        f"Make algorithm.turn_bonus return one finite number for each of its {len(episode.turns)} turns."
-    )
+        return len(values)
+    except TypeError:
+        return None
 
 
-def _segments(episode: Episode) -> list[list[Sample]]:
-    """The calls of each turn. An edit belongs to the segment that it closes."""
-    trained = [call for call in episode.calls if call.trained and episode.reward is not None]
-    turns = itertools.groupby(trained, lambda call: call.turn)
-    return [[Sample(call, episode.advantages[call.turn]) for call in calls] for _, calls in turns]
+def _checked_advantages(hook: str, values: Any, episode: Episode) -> list[Advantage]:
+    turns = len(episode.turns)
+    if _length(values) != turns + 1:
+        raise UserError(
+            f"{hook} gave {values!r:.80} for problem {episode.problem.id!r}. "
+            f"Give {turns + 1} values: one for each of its {turns} turns, and then the answer's."
+        )
+    checked: list[Advantage] = []
+    for turn, value in enumerate(values):
+        if isinstance(value, float) and math.isfinite(value):
+            checked.append(value)
+            continue
+        tokens = sum(len(call.ids) for call in episode.calls if call.turn == turn)
+        try:
+            array = np.array(value, np.float32)
+        except (TypeError, ValueError):
+            array = np.array(np.nan)
+        if array.shape not in ((), (tokens,)) or not np.isfinite(array).all():
+            raise UserError(
+                f"{hook} gave {value!r:.80} as value {turn} of problem {episode.problem.id!r}. "
+                f"Give a finite number, or one for each of that turn's {tokens} tokens."
+            )
+        checked.append(array if array.ndim else float(array))
+    return checked
 
 
-def _drawn(trajectories: Sequence[Sequence[list[Sample]]], budget: int, rng: np.random.Generator) -> list[Sample]:
-    """With a budget, a random segment of each trajectory in turn, until it is spent."""
-    if not budget:
-        return [sample for segments in trajectories for segment in segments for sample in segment]
-    shuffled = [[segments[i] for i in rng.permutation(len(segments))] for segments in trajectories]
-    rounds = itertools.zip_longest(*(shuffled[i] for i in rng.permutation(len(shuffled))))
-    return [sample for segment in list(filter(None, itertools.chain(*rounds)))[:budget] for sample in segment]
+def _checked_signal(name: Any, value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not (isinstance(name, str) and is_number):
+        raise UserError(f"turn.signals[{name!r}] is {value!r:.60}. Give a signal a name, and one number for a turn.")
+    return float(value)

@@ -24,6 +24,8 @@ _PROMPT = "Question: {question}\n\nNotes:\n{memory}\n\n{anchor}"
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
+    """Asks the `anchor` question of a memory. Belief entropy is the mean token entropy of the greedy reply."""
+
     anchor: str = ANCHORS["progress_gap"]
     prompt: Template = dataclasses.field(default=Template(_PROMPT))
     max_tokens: int = 32
@@ -31,6 +33,7 @@ class Probe:
 
     @classmethod
     def from_config(cls, config: Config) -> "Probe":
+        """The probe of `algorithm.anchor`, `algorithm.probe_prompt` and `algorithm.probe_tokens`."""
         algorithm = config.algorithm
         anchor = ANCHORS.get(algorithm.anchor, algorithm.anchor)
         if not anchor or (anchor.isascii() and len(anchor.split()) < 2 and "?" not in anchor):
@@ -40,16 +43,28 @@ class Probe:
         return cls(anchor, prompt, algorithm.probe_tokens, config.agent.system_prompt)
 
     def call(self, problem: Problem, memory: Content) -> Call:
+        """The call that probes one memory."""
         opening = [system(Template(self.system_prompt))] if self.system_prompt else []
         content = self.prompt.fill(question=problem.question, memory=memory, anchor=Template(self.anchor))
         return Call([*opening, user(content)], self.max_tokens)
 
     def measure(
-        self, groups: Sequence[Sequence[Episode]], backend: Backend, *, turns: Callable[[list[Turn]], list[Turn]] = list
+        self,
+        groups: Sequence[Sequence[Episode]],
+        backend: Backend,
+        *,
+        turns: Callable[[list[Turn]], list[Turn]] = list,
+        required: bool = True,
     ) -> None:
-        """Sets the entropy of the chosen `turns`. Equal prompts are probed once, so that rounding cannot rank them.
+        """Sets each turn's `entropy`, `probe_reply` and signal `belief_entropy`.
 
-        An episode with a memory too long to probe fails.
+        Equal prompts are probed once, so that rounding cannot rank them.
+
+        Args:
+            groups: the episodes. Failed ones are left out.
+            backend: a local model.
+            turns: chooses which of an episode's turns to probe.
+            required: a memory that is too long to probe fails its episode. Otherwise it is passed over.
         """
         probed = [
             (number, episode, turns(episode.turns))
@@ -69,10 +84,14 @@ class Probe:
                 try:
                     check_fit(request, backend.codec, backend.context)
                 except UserError as error:
+                    if not required:
+                        continue
                     episode.failure = f"A memory is too long to probe. {error}"
                     break
                 distinct.setdefault(prompt.tobytes(), (request, []))[1].append(turn)
         records = backend.respond([request for request, _ in distinct.values()], GREEDY)
         for (_, alike), record in zip(distinct.values(), records, strict=True):
             for turn in alike:
-                turn.entropy, turn.probe_reply = record.entropy, record.reply.text
+                turn.entropy = record.entropy
+                turn.probe_reply = record.reply.text
+                turn.signals["belief_entropy"] = record.entropy

@@ -2,5 +2,6 @@
 
 from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.backends.engine.engine import Engine
+from mmpo_jax.backends.policy import Policy
 
-__all__ = ["Engine", "Workload"]
+__all__ = ["Engine", "Policy", "Workload"]

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from mmpo_jax import hosts
+from mmpo_jax.backends.policy import Policy
 from mmpo_jax.config.addresses import check_address
 from mmpo_jax.errors import UserError, import_extra
 from mmpo_jax.kernels.arrays import HostArray
@@ -51,7 +52,7 @@ class _Failed(Exception):
     """This call failed, and others may not."""
 
 
-class Endpoint:
+class Endpoint(Policy):
     """A call that fails after its retries fails its episode. What would fail every call raises a `UserError`."""
 
     can_score = False

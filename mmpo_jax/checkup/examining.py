@@ -7,7 +7,7 @@ import jax
 
 from mmpo_jax.checkup.findings import Check, Report
 from mmpo_jax.checkup.trial import Trial
-from mmpo_jax.config import Config
+from mmpo_jax.config import Config, defaults
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.experiment import sizing
 from mmpo_jax.experiment.models import open_model, refuse_endpoint
@@ -28,7 +28,7 @@ def examine(config: Config, on_check: Callable[[Check], None] = lambda check: No
     model = opened.model
     work = sizing.training_workload(config)
     if not work.call_tokens:  # an agent whose calls are not known
-        work = sizing.training_workload(overridden(config, {"agent.name": "overwrite"}))
+        work = sizing.training_workload(overridden(config, {"agent.name": defaults().agent.name}))
     trial = Trial(opened, work)
     steps: dict[str, Callable[[], Check]] = {
         **dict(_attention_checks(model)),

@@ -13,6 +13,7 @@ from typing import Any
 
 import ml_collections
 
+from mmpo_jax.config.keys import OPEN_SECTIONS, PROMPT, has_trait
 from mmpo_jax.config.schema import Config, check, defaults, flatten, is_option
 from mmpo_jax.errors import UserError, suggest
 from mmpo_jax.text import TextFile
@@ -20,12 +21,19 @@ from mmpo_jax.text import TextFile
 _PACKAGE = pathlib.Path(__file__).parents[1]
 _INSTALLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_PROMPTS = ("system_prompt", "memory_prompt", "answer_prompt", "empty_memory", "task_prompt", "observation_prompt")
 _FILE = "file:"
 
 
 def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """The config of `FILE[:preset]`, or of a built-in `NAME[:preset]`, with dotted keys overridden."""
+    """The config of `FILE[:preset]`, or of a built-in `NAME[:preset]`, with dotted keys overridden.
+
+    Args:
+        spec: such as `configs/hotpot.py:smoke` or `hotpot`.
+        overrides: values by dotted key. Text is parsed as on the command line.
+
+    Returns:
+        A checked config.
+    """
     name, colon, preset = os.fspath(spec).rpartition(":")
     if not colon or preset.endswith(".py"):
         name, preset = os.fspath(spec), ""
@@ -51,10 +59,17 @@ def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 
 
 def from_preset(name: str, preset: str, presets: Mapping[str, Callable[[Config], None]]) -> Config:
-    """The defaults, as changed by one of the config `name`'s presets."""
+    """The defaults, as changed by one of the config `name`'s presets.
+
+    Args:
+        name: of the config, for the message about an unknown preset.
+        preset: the one to take.
+        presets: by name, functions that change a config in place.
+    """
     if preset not in presets:
         raise UserError(f"The config {name} has no preset {preset!r}. {suggest(preset, presets)}")
-    presets[preset](config := defaults())
+    config = defaults()
+    presets[preset](config)
     return config
 
 
@@ -88,7 +103,15 @@ def resolve(
 ) -> Callable[..., Any]:
     """What the config key `key` names: a built-in, or `module:function`.
 
-    It will be called with `takes`, and with `optional` if it has a parameter of that name.
+    Args:
+        key: for messages.
+        name: the key's value.
+        built_in: what plain names stand for.
+        takes: the names of the arguments that it will be called with.
+        optional: a further argument, which it gets if it has a parameter of that name.
+
+    Returns:
+        The function or class.
     """
     module, colon, attribute = name.partition(":")
     if not colon:
@@ -113,7 +136,8 @@ def resolve(
 
 def _find(name: str) -> pathlib.Path:
     installed = {path.stem: path for path in _INSTALLED.glob("[!_]*.py")}
-    if (path := pathlib.Path(name).expanduser()).is_file():
+    path = pathlib.Path(name).expanduser()
+    if path.is_file():
         return path
     if name not in installed:
         raise UserError(f"There is no config file {name!r}. Give a path, or one of: {', '.join(sorted(installed))}.")
@@ -121,7 +145,7 @@ def _find(name: str) -> pathlib.Path:
 
 
 def _names_a_file(key: str, value: Any) -> bool:
-    is_prompt = key == "algorithm.probe_prompt" or key in [f"agent.{name}" for name in _PROMPTS]
+    is_prompt = has_trait(key, PROMPT)
     return is_prompt and isinstance(value, str) and value.startswith(_FILE)
 
 
@@ -142,7 +166,8 @@ def _override(config: Config, key: str, value: Any) -> None:
     try:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         section, _, name = key.rpartition(".")
-        if section and not any(name.startswith(f"{section}.") for name in (*known, "task.options.", "agent.options.")):
+        is_section = section in OPEN_SECTIONS or any(other.startswith(f"{section}.") for other in known)
+        if section and not is_section:
             raise UserError(f"The config has no section {section!r}. Give your option a name with no dot in it.")
         value = _parse(value, current) if isinstance(value, str) else value
         if isinstance(current, tuple | list) and not is_option(key):

@@ -9,9 +9,10 @@ from tqdm.auto import tqdm
 from mmpo_jax.backends.scripted import rehearse
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
-from mmpo_jax.experiment.models import open_policy, refuse_frozen
+from mmpo_jax.experiment.models import open_model
+from mmpo_jax.experiment.registry import own_attribute, refuse_frozen
 from mmpo_jax.experiment.settings import model_config
-from mmpo_jax.experiment.setup import HELD_OUT
+from mmpo_jax.experiment.setup import HELD_OUT, make_agent
 from mmpo_jax.rollout.requests import Sampling
 from mmpo_jax.rollout.runner import run_episodes
 from mmpo_jax.tasks import Reading
@@ -25,32 +26,42 @@ def ask(
     *,
     on_memory: Callable[[str], None] = lambda memory: None,
 ) -> str:
-    """`model` is a Hub name, a folder, a run or a config. `on_memory` gets each memory as it is written."""
+    """Reads a text file chunk by chunk, and returns the agent's answer.
+
+    Args:
+        model: a Hub name, a folder, a run or a config.
+        document: the file's path.
+        question: what to answer.
+        on_memory: gets each memory as it is written.
+    """
     if not question.strip():
         raise UserError("The question is empty. Give one.")
-    config, text = model_config(model) if isinstance(model, str | os.PathLike) else model, TextFile(document)
+    config = model_config(model) if isinstance(model, str | os.PathLike) else model
+    text = TextFile(document)
     if not any(map(str.strip, text.blocks())):
         raise UserError(f"{document} holds no text. Name a file that does.")
     refuse_frozen(config, "ask")
-    policy = open_policy(config)
-    if config.agent.name in ("prune", "consolidate"):
+    opened = open_model(config)
+    agent = make_agent(config, opened)
+    if not issubclass(Reading, getattr(agent, "problem_type", Reading)):
         raise UserError(f"ask needs an agent that reads, and the {config.agent.name} agent acts. Name another model.")
 
     def reading(advance: Callable[[int], Any]) -> Reading:
         def chunks() -> Iterator[str]:
-            for chunk in policy.codec.split_stream(text.blocks(), config.task.chunk_tokens):
+            for chunk in opened.codec.split_stream(text.blocks(), config.task.chunk_tokens):
                 yield chunk
                 advance(len(chunk))
 
-        # Another agent may count or index its chunks, so only ours gets a stream.
-        held = cast(tuple[str, ...], chunks()) if config.agent.name == "overwrite" else tuple(chunks())
+        # An agent may count or index its chunks, so it gets a stream only if it asks for one.
+        held = cast(tuple[str, ...], chunks()) if own_attribute(agent, "streams") else tuple(chunks())
         return Reading(id=os.fspath(document), question=question, chunks=held)
 
-    rehearse(policy.agent, reading(lambda characters: None), None, policy.codec, policy.context)
-    engine, sampling = policy.backend(), Sampling(config.eval.temperature, config.eval.top_p)
+    rehearse(agent, reading(lambda characters: None), None, opened.codec, opened.context)
+    engine = opened.backend()
+    sampling = Sampling(config.eval.temperature, config.eval.top_p)
     with tqdm(desc="reading", total=text.characters, unit="char", unit_scale=True) as bar:
         [[episode]] = run_episodes(
-            policy.agent,
+            agent,
             [reading(bar.update)],
             engine,
             sampling,

@@ -9,13 +9,13 @@ from tqdm.auto import tqdm
 
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
-from mmpo_jax.config.schema import FROZEN, length_unit
+from mmpo_jax.config.schema import check, length_unit
 from mmpo_jax.evaluation import cells, methods
 from mmpo_jax.evaluation.cells import Row
 from mmpo_jax.evaluation.judging import open_judge
+from mmpo_jax.experiment import registry
 from mmpo_jax.experiment.problems import SharedProblems
 from mmpo_jax.experiment.setup import Setup, prepare_heldout
-from mmpo_jax.methods.running import evaluate_frozen
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.process.terminal import announce, say
 from mmpo_jax.rollout import Episode
@@ -26,17 +26,28 @@ from mmpo_jax.runs.trajectories import as_row
 
 
 def evaluate(config: Config, out: str | os.PathLike[str] | None = None) -> list[Row]:
-    """A row for each method, length, memory size and score. Saved results are not made again.
+    """Scores a model by method and length. Saved results are not made again.
 
-    With a frozen model it makes or finishes the run, and gives each method's last row of metrics.jsonl.
+    Args:
+        config: its `eval` section says what to score.
+        out: the folder under which results go. By default they go into the run, or under `runs/`.
+
+    Returns:
+        A row for each method, length, memory size and score. With a frozen model it makes or finishes the run, and
+        gives each variant's last row of metrics.jsonl.
     """
-    if config.agent.name in FROZEN:
-        return evaluate_frozen(config, out)
-    planned, judge = plan(config), open_judge(config)
+    check(config)
+    frozen = registry.frozen_method(config)
+    if frozen:
+        return frozen.last_rows(config, out)
+    planned = plan(config)
+    judge = open_judge(config)
     first = next(iter(planned.values()))
-    announce(record := make_record(config, first.inputs(), generated=first.task.generated))
-    weights, results = functools.cache(first.engine_weights), dict[tuple[str, int], tuple[Setup, list[Row]]]()
+    record = make_record(config, first.inputs(), generated=first.task.generated)
+    announce(record)
+    weights = functools.cache(first.opened.engine_weights)
     several_methods = len({method for method, _ in planned}) > 1
+    results: dict[tuple[str, int], tuple[Setup, list[Row]]] = {}
     problems = None
     with claim_results(record, out) as folder:
         for (method, length), setup in planned.items():
@@ -45,18 +56,18 @@ def evaluate(config: Config, out: str | os.PathLike[str] | None = None) -> list[
             variant = {"best_of_n": config.eval.samples, "full_context": config.eval.yarn_factor}.get(method)
             path = folder / (f"{method}_{length}" + (f"_x{variant:g}" if variant else "") + ".jsonl")
             rows = _results(setup, method, problems, path, weights)
-            for row, verdict in zip(rows, judge.verdicts(rows, folder) if judge else (), strict=False):
-                row["scores"][cells.JUDGED] = None if verdict is None else float(verdict)
+            if judge:
+                for row, verdict in zip(rows, judge.verdicts(rows, folder), strict=True):
+                    row["scores"][cells.JUDGED] = None if verdict is None else float(verdict)
             for name in methods.result_names(method):
-                results[name, length] = setup, (own := [row for row in rows if row["method"] == name])
-                if config.task.name == "supersede":
-                    hypotheses = [{"question_id": row["id"], "hypothesis": row["answer"]} for row in own]
-                    write_lines(folder / f"hypotheses_{name}_{length}.jsonl", hypotheses)
-        scores = [
-            score
-            for (_, length), (setup, rows) in results.items()
-            for score in cells.scores(setup, length, rows, results.get(("full_context", length), (setup, []))[1])
-        ]
+                own = [row for row in rows if row["method"] == name]
+                results[name, length] = setup, own
+                for kind, lines in setup.task.result_files(own).items():
+                    write_lines(folder / f"{kind}_{name}_{length}.jsonl", lines)
+        scores: list[Row] = []
+        for (_, length), (setup, rows) in results.items():
+            _, full_context = results.get(("full_context", length), (setup, []))
+            scores += cells.scores(setup, length, rows, full_context)
         both = [*read_lines(folder / "scores.jsonl"), *scores]
         write_lines(folder / "scores.jsonl", {(r["method"], r["length"], r["score"]): r for r in both}.values())
     say(f"results: {folder}")
@@ -67,12 +78,16 @@ def plan(config: Config) -> dict[tuple[str, int], Setup]:
     """What plays each method at each length. It refuses what cannot work, and reads no weight."""
     planned: dict[tuple[str, int], Setup] = {}
     unit = length_unit(config.task)
-    sizes = sorted(set(config.eval.memory_sizes) - {config.agent.memory_chars}) * ("agent" in config.eval.methods)
+    chosen: list[str] = []
     for length in sorted(set(config.eval.lengths or [config.task[unit]])):
         setup = prepare_heldout(overridden(config, {f"task.{unit}": length}), probed="best_of_n" in config.eval.methods)
-        length *= setup.task.has_lengths
-        planned |= {(method, length): methods.adapt(setup, method) for method in config.eval.methods}
-        planned |= {(f"agent@{size}", length): methods.resize(setup, size) for size in sizes}
+        chosen = chosen or methods.chosen(setup)
+        label = length if setup.task.has_lengths else 0
+        for method in chosen:
+            planned[method, label] = methods.adapt(setup, method)
+        if "agent" in chosen:
+            for size in sorted(set(config.eval.memory_sizes) - {config.agent.memory_chars}):
+                planned[f"agent@{size}", label] = methods.resize(setup, size)
         if not setup.task.has_lengths:
             break
     return planned
@@ -81,14 +96,17 @@ def plan(config: Config) -> dict[tuple[str, int], Setup]:
 def _results(
     setup: Setup, method: str, problems: SharedProblems, path: pathlib.Path, weights: Callable[[], Tree]
 ) -> list[Row]:
-    names, count = methods.result_names(method), min(setup.config.eval.problems, setup.task.size("eval"))
-    rows, each = read_lines(path), len(names)
+    names = methods.result_names(method)
+    count = min(setup.config.eval.problems, setup.task.size("eval"))
+    rows = read_lines(path)
+    each = len(names)  # rows for one problem
     done = len(rows) // each
     retried = [number for number in range(min(done, count)) if rows[number * each].get("act_failed")]
     if retried or done < count:
-        write_lines(path, rows := rows[: done * each])  # drops what an interrupted write left
+        rows = rows[: done * each]  # drops what an interrupted write left
+        write_lines(path, rows)
         size = methods.batch_size(setup, method, problems.between(0, 1)[0].problem)
-        backend = setup.backend(weights, methods.workload(setup, method, size))
+        backend = setup.opened.backend(weights, methods.workload(setup, method, size))
         with tqdm(desc=path.stem, total=count, initial=min(done, count) - len(retried), unit="question") as bar:
             for first, end in (*_batches(retried, size), *_batches(range(done, count), size)):
                 batch = problems.between(first, end)
@@ -100,10 +118,11 @@ def _results(
                 write_text(path, "".join(map(to_line, rows if first < done else new)), append=first >= done)
                 bar.update(end - first)
     rows = rows[: count * each]
-    if failures := [row["failure"] for row in rows[::each] if row["failure"]]:
-        remedy = " For full_context, eval.yarn_factor stretches the context." * (
-            method == "full_context" and not setup.config.endpoint.url
-        )
+    failures = [row["failure"] for row in rows[::each] if row["failure"]]
+    if failures:
+        remedy = ""
+        if method == "full_context" and not setup.config.endpoint.url:
+            remedy = " For full_context, eval.yarn_factor stretches the context."
         say(f"note: {len(failures)} of {count} failed in {path.stem}, and score 0. The first: {failures[0]}{remedy}")
     return rows
 

@@ -23,7 +23,6 @@ from mmpo_jax.rollout import Episode, Turn
 from mmpo_jax.runs.files import write_json, write_text
 from mmpo_jax.runs.record import make_record
 from mmpo_jax.runs.results import claim_results
-from mmpo_jax.tasks.lab import Puzzle
 
 _WITHIN = "r(last entropy, score), within a question"
 _FINDINGS = {1: "It is shown", 0: "It is not shown", -1: "It is refuted"}
@@ -42,10 +41,21 @@ class Diagnosis:
 
 
 def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosis:
-    """Ranks memories of known quality, and `eval.samples` rollouts, for each of `eval.problems` questions."""
+    """Ranks memories of known quality, and `eval.samples` rollouts, for each of `eval.problems` questions.
+
+    Args:
+        config: of a local model.
+        out: the folder under which results go. By default they go into the run, or under `runs/`.
+
+    Returns:
+        The measures for each anchor, and a verdict. Its `markdown()` is what the command prints.
+    """
     setup = prepare_heldout(config, probed=True)
-    announce(record := make_record(config, setup.inputs(), generated=setup.task.generated))
-    problems, probes, measures = heldout_problems(setup.task, config.eval.problems), _probes(setup), {}
+    record = make_record(config, setup.inputs(), generated=setup.task.generated)
+    announce(record)
+    problems = heldout_problems(setup.task, config.eval.problems)
+    probes = _probes(setup)
+    measures = {}
     known = [
         known_memories(p, problems[i + 1 :] + problems[:i], config.agent.empty_memory) for i, p in enumerate(problems)
     ]
@@ -53,7 +63,7 @@ def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosi
         [Episode(p, turns=[Turn(m) for m in memories.values()])] for p, memories in zip(problems, known, strict=True)
     ]
     with claim_results(record, out) as folder:
-        engine = setup.engine()
+        engine = setup.opened.engine()
         with tqdm(desc="rollouts", unit="round") as bar:
             rollouts = setup.play_heldout(engine, problems, several=True, keep_calls=False, before_round=bar.update)
         for anchor, prober in tqdm(probes.items(), "probing", unit="anchor"):
@@ -66,11 +76,13 @@ def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosi
             ]
             measures[anchor] = _rankings(entropies) | _correlations(rollouts, config.task.headline)
         score = np.mean([episode.scores[config.task.headline] for group in rollouts for episode in group])
+        label = ", on GENERATED DATA" if setup.task.generated else ""
         caption = (
-            f"Belief entropy in nats [95% interval]{', on GENERATED DATA' * setup.task.generated}. The score is "
+            f"Belief entropy in nats [95% interval]{label}. The score is "
             f"{config.task.headline}, with a mean of {score:.3f} over {config.eval.samples} rollouts a question."
         )
-        if unprobed := sum(not e.turns or e.failure is not None for group in rollouts for e in group):
+        unprobed = sum(not e.turns or e.failure is not None for group in rollouts for e in group)
+        if unprobed:
             caption += f" The correlations leave out {unprobed} that failed or wrote no memory."
         diagnosis = Diagnosis(measures, verdict(measures), caption)
         name = f"probe_{config.task[length_unit(config.task)]}_n{len(problems)}"
@@ -88,23 +100,33 @@ def verdict(measures: Mapping[str, Mapping[str, Estimate]]) -> str:
         return 0 if estimate.n < FEWEST else (estimate.low > chance) - (estimate.high < chance)
 
     def claims(row: Mapping[str, Estimate]) -> dict[str, int]:
-        ranked = {kind: row[name] for kind in ("empty", "distractor") if (name := _lower(kind)) in row}
+        ranked = {kind: row[_lower(kind)] for kind in ("empty", "distractor") if _lower(kind) in row}
         found = {f"is lower for gold memories than for {kind} ones": side(e, 0.5) for kind, e in ranked.items()}
         return found | {"is lower in a question's better rollouts": -side(row[_WITHIN], 0)}
 
     best = max(measures, key=lambda a: (sum(claims(measures[a]).values()), -np.nan_to_num(measures[a][_WITHIN].mean)))
-    row, sides = measures[best], set(claims(measures[best]).values())
-    word = "yes" if sides == {1} else "in part" if 1 in sides else "no" if -1 in sides else "cannot tell"
-    lines = [f"Verdict: {word}." + f" The best anchor is {best}." * (len(measures) > 1)]
+    row = measures[best]
+    lines = [f"Verdict: {_in_a_word(set(claims(row).values()))}."]
+    if len(measures) > 1:
+        lines[0] += f" The best anchor is {best}."
     lines += [f"- {_FINDINGS[found]} that its entropy {claim}." for claim, found in claims(row).items()]
     if row[_WITHIN].n < FEWEST:
         lines.append(
             "- Too few questions have rollouts that differ. Raise eval.problems; if nearly all fail, warm-start the "
             "model, and if nearly all succeed, make the task harder."
         )
-    if (wrong := row.get(_lower("wrong"))) and side(wrong, 0.5) < 1:
+    wrong = row.get(_lower("wrong"))
+    if wrong and side(wrong, 0.5) < 1:
         lines.append("- A confidently wrong memory is not shown to rank behind the gold one, so RL may reward it.")
     return "\n".join(lines)
+
+
+def _in_a_word(sides: set[int]) -> str:
+    if sides == {1}:
+        return "yes"
+    if 1 in sides:
+        return "in part"
+    return "no" if -1 in sides else "cannot tell"
 
 
 def _probes(setup: Setup) -> dict[str, Probe]:
@@ -125,9 +147,8 @@ def _lower(kind: str) -> str:
 
 def _rankings(entropies: list[dict[str, float | None]]) -> dict[str, Estimate]:
     table = np.array([[row.get(kind) for kind in KINDS] for row in entropies], float).reshape(-1, len(KINDS))
-    kinds = {
-        kind: (column, has) for kind, column in zip(KINDS, table.T, strict=True) if (has := np.isfinite(column)).any()
-    }
+    measured = zip(KINDS, table.T, np.isfinite(table.T), strict=True)
+    kinds = {kind: (column, has) for kind, column, has in measured if has.any()}
     means = {f"entropy of {kind}": statistics.estimate(column[has]) for kind, (column, has) in kinds.items()}
     return means | {
         _lower(kind): statistics.estimate((np.sign(column - table[:, 0])[has] + 1) / 2)  # a tie counts half
@@ -147,7 +168,7 @@ def _correlations(rollouts: Groups, headline: str) -> dict[str, Estimate]:
         "r(last entropy, score)": statistics.correlation(last, score),
         "r(last less first entropy, score)": statistics.correlation(change, score),
     }
-    if isinstance(rollouts[0][0].problem, Puzzle):
+    if hasattr(rollouts[0][0].problem, "uncertainty"):  # a problem that knows how much a memory leaves open
         exact = each(lambda e: e.problem.uncertainty(e.turns[-1].memory))  # type: ignore[attr-defined]
         measures["r(last entropy, exact uncertainty)"] = statistics.correlation(last, exact)
     return measures

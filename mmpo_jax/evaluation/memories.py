@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from mmpo_jax.rollout import Problem
 from mmpo_jax.scoring import normalise
 from mmpo_jax.tasks import Reading
-from mmpo_jax.tasks.lab import Puzzle
 
 KINDS = ("gold", "partial", "distractor", "empty", "wrong")
 _VERDICTS = {"yes": "no", "no": "yes"}
@@ -15,8 +14,8 @@ _VERDICTS = {"yes": "no", "no": "yes"}
 
 def known_memories(problem: Problem, others: Sequence[Problem], empty: str) -> dict[str, str]:
     """Those of `KINDS` that the problem allows. All need supporting sentences, and the partial one two."""
-    if isinstance(problem, Puzzle):
-        return {kind: memory for kind, memory in problem.memories().items() if memory} | {"empty": empty}
+    if callable(getattr(problem, "memories", None)):  # a problem that makes its own
+        return {kind: memory for kind, memory in problem.memories().items() if memory} | {"empty": empty}  # type: ignore[attr-defined]
     if not (isinstance(problem, Reading) and problem.evidence and problem.answers):
         return {}
     text = "".join(problem.chunks)
@@ -45,9 +44,11 @@ def _wrong(gold: str, answers: Sequence[str], candidates: Sequence[str]) -> str:
     """The gold memory with another question's answer put in, and then asserted."""
     right = {normalise(answer) for answer in answers}
     unlike = (other for other in candidates if normalise(other) not in {*right, *_VERDICTS})
-    if opposite := _VERDICTS.get(normalise(answers[0])):
+    opposite = _VERDICTS.get(normalise(answers[0]))
+    if opposite:
         return f"{gold} The answer is {opposite}."
-    if (false := next(unlike, None)) is None:
+    false = next(unlike, None)
+    if false is None:
         return ""
     # An answer that is a list does not stand whole in the memory, so its items are swapped one for one.
     items = zip(answers[0].split(", "), itertools.cycle(false.split(", ")))

@@ -4,13 +4,14 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from mmpo_jax.agents import Overwrite
 from mmpo_jax.backends.engine.blocks import Workload
+from mmpo_jax.config import keys
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
-from mmpo_jax.experiment.setup import Groups, Setup
+from mmpo_jax.experiment.setup import Groups, Setup, make_agent
 from mmpo_jax.experiment.sizing import heldout_workload
 from mmpo_jax.models.sharding import row_shards
+from mmpo_jax.process.terminal import say
 from mmpo_jax.rollout import Episode, Problem, Steps
 from mmpo_jax.rollout.requests import Backend
 from mmpo_jax.scoring import normalise
@@ -31,6 +32,7 @@ def majority(episodes: Sequence[Episode]) -> Episode:
     return max(episodes, key=lambda episode: votes[normalise(episode.answer)])
 
 
+_BASELINES = ("full_context", "no_memory")
 # The samples are independent draws, so the first is a random pick.
 _PICKS = {"best_by_entropy": lowest_entropy, "random_pick": lambda episodes: episodes[0], "majority_vote": majority}
 
@@ -39,37 +41,52 @@ def result_names(method: str) -> list[str]:
     return list(_PICKS) if method == "best_of_n" else [method]
 
 
+def chosen(setup: Setup) -> list[str]:
+    """`eval.methods`. Left at its default, it has no baselines for an agent that cannot play them."""
+    named = tuple(setup.config.eval.methods)
+    if named != keys.KEYS["eval.methods"].default or hasattr(setup.agent, "answer"):
+        return list(named)
+    say(f"note: {' and '.join(_BASELINES)} are left out, since the agent has no answer(reading, memory) method.")
+    return [method for method in named if method not in _BASELINES]
+
+
 def adapt(setup: Setup, method: str) -> Setup:
     """The baselines keep the agent's answer prompt, with the whole text or nothing in place of the memory."""
-    agent, config = setup.agent, setup.config
-    if method not in ("full_context", "no_memory"):
+    if method not in _BASELINES:
         return setup
-    if not isinstance(agent, Overwrite):
-        raise UserError(f"The {method} baseline needs the overwrite agent. Set eval.methods=agent.")
+    config = setup.config
+    answer = getattr(setup.agent, "answer", None)
+    if answer is None:
+        raise UserError(
+            f"The {method} baseline needs an agent with an answer(reading, memory) method. Set eval.methods=agent."
+        )
 
     def baseline(reading: Reading) -> Steps:
-        return agent.answer(reading, "".join(reading.chunks) if method == "full_context" else config.agent.empty_memory)
+        return answer(reading, "".join(reading.chunks) if method == "full_context" else config.agent.empty_memory)
 
-    setup, architecture = dataclasses.replace(setup, agent=baseline), setup.model.architecture
+    setup = dataclasses.replace(setup, agent=baseline)
     if method == "no_memory" or config.endpoint.url or not config.eval.yarn_factor:
         return setup
+    architecture = setup.model.architecture
     if architecture.rope.kind != "default":
         raise UserError(
             f"The model already stretches its positions ({architecture.rope.kind}). Set eval.yarn_factor=0."
         )
     rope = architecture.rope.with_yarn(config.eval.yarn_factor, architecture.max_positions)
     model = setup.model.clone(architecture=dataclasses.replace(architecture, rope=rope, max_positions=rope.reach))
-    return dataclasses.replace(setup, model=model, context=config.model.context or rope.reach)
+    stretched = dataclasses.replace(setup.opened, model=model, context=config.model.context or rope.reach)
+    return dataclasses.replace(setup, opened=stretched)
 
 
 def resize(setup: Setup, characters: int) -> Setup:
     """The agent with another cap on its notes. A larger cap raises the token budget in proportion."""
-    if not isinstance(setup.agent, Overwrite):
-        raise UserError("eval.memory_sizes needs the overwrite agent. Give no sizes.")
+    if "agent.memory_chars" not in getattr(setup.agent, "reads", ()):
+        raise UserError("eval.memory_sizes needs an agent that reads agent.memory_chars. Give no sizes.")
     own = setup.config.agent
     tokens = max(own.memory_tokens, own.memory_tokens * characters // own.memory_chars)
     config = overridden(setup.config, {"agent.memory_chars": characters, "agent.memory_tokens": tokens})
-    setup = dataclasses.replace(setup, config=config, agent=Overwrite(config))
+    opened = dataclasses.replace(setup.opened, config=config)
+    setup = dataclasses.replace(setup, config=config, opened=opened, agent=make_agent(config, opened))
     setup.rehearse("eval", probed=False)
     return setup
 

@@ -1,18 +1,21 @@
-"""Builds everything that a config names, and refuses what cannot work before any weight is read."""
+"""Builds everything that training needs, and refuses what cannot work before any weight is read."""
 
 import dataclasses
 import hashlib
 import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from mmpo_jax.algorithms.credit import Credit
-from mmpo_jax.config import Config
+from mmpo_jax.algorithms import Algorithm
+from mmpo_jax.algorithms.credit import Credit, Signal
+from mmpo_jax.config import Config, resolve
 from mmpo_jax.data.transcripts import Transcript, read_transcripts
-from mmpo_jax.errors import UserError
-from mmpo_jax.experiment.models import refuse_endpoint, refuse_frozen
+from mmpo_jax.errors import UserError, suggest
+from mmpo_jax.experiment import registry
+from mmpo_jax.experiment.models import refuse_endpoint
 from mmpo_jax.experiment.problems import heldout_problems
 from mmpo_jax.experiment.setup import Setup, prepare
-from mmpo_jax.rollout import Problem
+from mmpo_jax.rollout import Episode, Problem
 from mmpo_jax.runs.files import as_json_data
 from mmpo_jax.runs.record import Record, make_record
 
@@ -32,15 +35,51 @@ class Experiment(Setup):
 
 
 def build(config: Config) -> Experiment:
-    refuse_frozen(config, "A sweep or a plan")
+    registry.refuse_frozen(config, "A Trainer")
     refuse_endpoint(config, "Training")
     setup = prepare(config)
     transcripts = read_transcripts(config.warm_start.transcripts) if config.warm_start.transcripts else []
     if transcripts and not config.warm_start.steps:
         raise UserError("warm_start.transcripts is set, but warm_start.steps is 0. Give it steps, or unset it.")
     as_json_data(setup.task.state, "The task's state")
-    credit = Credit.from_config(config, setup.score_names)
+    credit = make_credit(config, setup.score_names)
     for split in ("train", "eval"):
-        setup.rehearse(split, probed=credit.turn_bonus is not None)
+        setup.rehearse(split, probed=bool(credit.algorithm.signals))
     heldout = heldout_problems(setup.task, config.eval.problems)
     return Experiment(**vars(setup), credit=credit, heldout=heldout, transcripts=transcripts)
+
+
+def make_credit(config: Config, score_names: Sequence[str]) -> Credit:
+    """The config's reward, algorithm and signals. `score_names` are the task's."""
+    algorithm = _make_algorithm(config)
+    signals: dict[str, Signal] = {}
+    for name in dict.fromkeys([*algorithm.signals, *config.algorithm.diagnostics]):
+        required = name in algorithm.signals
+        if name not in registry.SIGNALS:
+            source = "The algorithm's signals" if required else "algorithm.diagnostics"
+            raise UserError(f"{source} cannot hold {name!r}. {suggest(str(name), registry.SIGNALS)}")
+        signals[name] = registry.SIGNALS[name](config, required=required)
+    return Credit(_reward(config, score_names), algorithm, signals)
+
+
+def _make_algorithm(config: Config) -> Algorithm:
+    factory = registry.algorithm_factory(config)
+    named = f"algorithm.name={config.algorithm.name!r}"
+    missing = sorted(getattr(factory, "__abstractmethods__", ()))
+    if missing:
+        raise UserError(f"{named} has no method {missing[0]}. Define it.")
+    algorithm = factory(config)
+    if not isinstance(algorithm, Algorithm):
+        raise UserError(f"{named} gave a {type(algorithm).__name__}. Subclass mmpo_jax.algorithms.Algorithm.")
+    return algorithm
+
+
+def _reward(config: Config, score_names: Sequence[str]) -> Callable[[Episode], Any]:
+    if config.task.reward == "sub_em":
+        raise UserError("task.reward cannot be sub_em, which a single letter would win. Use em or f1.")
+
+    def score(name: str) -> Callable[[Episode], float]:
+        return lambda episode: episode.scores[name]
+
+    scores = {name: score(name) for name in score_names if name != "sub_em"}
+    return resolve("task.reward", config.task.reward, scores, "episode")

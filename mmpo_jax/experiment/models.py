@@ -1,33 +1,25 @@
-"""A config's model and agent, ready to be checked before any weight is read."""
+"""A config's model, ready to be checked before any weight is read."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from jax.sharding import Mesh
 
-from mmpo_jax.agents import Consolidate, Overwrite, Prune
-from mmpo_jax.agents.acting import Actor
+from mmpo_jax.backends import Policy
 from mmpo_jax.backends.endpoint import UNLIMITED, Endpoint, EstimatingCodec
 from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.backends.engine.weights import unstack
-from mmpo_jax.config import Config, check, resolve
-from mmpo_jax.config.schema import FROZEN
+from mmpo_jax.config import Config, check
 from mmpo_jax.errors import UserError
 from mmpo_jax.experiment import sizing
 from mmpo_jax.experiment.sources import Source, open_source
-from mmpo_jax.methods.romerl.agent import Experience
 from mmpo_jax.models import Architecture, Decoder, make_mesh
 from mmpo_jax.models.sharding import check_divisible, resplit
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.process.runtime import configure_process
-from mmpo_jax.rollout import Agent
 from mmpo_jax.rollout.codec import Codec
-from mmpo_jax.rollout.requests import Backend
-
-_AGENTS = {"overwrite": Overwrite, "prune": Prune, "consolidate": Consolidate, "experience": Experience}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,16 +61,12 @@ class Model:
             expected=expected,
         )
 
-    def backend(self, weights: Callable[[], Tree] | None = None, expected: Workload | None = None) -> Backend:
+    def backend(self, weights: Callable[[], Tree] | None = None, expected: Workload | None = None) -> Policy:
         """The config's endpoint, or else the engine."""
-        if url := self.config.endpoint.url:
+        url = self.config.endpoint.url
+        if url:
             return open_endpoint(self.config, url, self.config.model.name, context=self.context)
         return self.engine(weights() if weights else None, expected)
-
-
-@dataclasses.dataclass(frozen=True)
-class Policy(Model):
-    agent: Agent
 
 
 def open_endpoint(config: Config, url: str, model: str, **options: Any) -> Endpoint:
@@ -91,11 +79,6 @@ def refuse_endpoint(config: Config, what: str) -> None:
             f"{what} needs the model's whole next-token distribution, which an endpoint does not give. "
             "Unset endpoint.url, and name a local model."
         )
-
-
-def refuse_frozen(config: Config, what: str) -> None:
-    if config.agent.name in FROZEN:
-        raise UserError(f"{what} does not apply to the {config.agent.name} agent, whose model is frozen. Use train.")
 
 
 def make_model(config: Config, architecture: Architecture, mesh: Mesh, compiled_for: str = "") -> Decoder:
@@ -140,23 +123,3 @@ def open_model(config: Config) -> Model:
     if config.model.context > limit:
         raise UserError(f"model.context is {config.model.context}, but the model has {limit} positions. Lower it.")
     return Model(config, source, model, codec, config.model.context or limit)
-
-
-def open_policy(config: Config) -> Policy:
-    check(config)
-    make_agent = resolve("agent.name", config.agent.name, _AGENTS, "config", optional="codec")
-    model, options = open_model(config), config.agent
-    takes_codec = "codec" in inspect.signature(make_agent).parameters
-    agent = make_agent(config, codec=model.codec) if takes_codec else make_agent(config)
-    if not callable(agent):
-        raise UserError(
-            f"agent.name={config.agent.name!r} gave a {type(agent).__name__}, not an agent. Name a function that takes "
-            "the config and returns the function that plays a problem."
-        )
-    # Rehearsal stops at an act, so it never reaches these agents' calls.
-    if isinstance(agent, Actor) and 2 * options.memory_tokens + options.observation_tokens > model.context:
-        raise UserError(
-            f"Two replies and a result do not fit the model's context of {model.context}. "
-            "Lower agent.memory_tokens or agent.observation_tokens."
-        )
-    return Policy(**vars(model), agent=agent)

@@ -8,18 +8,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from mmpo_jax import hosts
-from mmpo_jax.config import Config, defaults
+from mmpo_jax.config import Config, defaults, keys
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import as_path
 from mmpo_jax.runs.record import read_record
 
 if TYPE_CHECKING:
-    from mmpo_jax.rollout.requests import Backend
+    from mmpo_jax.backends import Policy
 
-AGENT_FILE, AGENT_FORMAT = "mmpo_agent.json", 1
-# With the whole `agent` section, these are all that decide an answer.
-EXPORTED = ("seed", "model.dtype", "model.context", "task.chunk_tokens", "eval.temperature", "eval.top_p")
+AGENT_FILE = "mmpo_agent.json"
+AGENT_FORMAT = 1
+EXPORTED = keys.with_trait(keys.EXPORTED)
 
 
 def run_config(workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
@@ -65,7 +65,12 @@ def _mesh_here(folder: pathlib.Path, trained_on: Mapping[str, int]) -> dict[str,
 
 
 def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """The config of a run or an exported folder, and for any other model the defaults."""
+    """The config of a run or an exported folder, and for any other model the defaults.
+
+    Args:
+        name: as for `model.name`.
+        overrides: values by dotted key.
+    """
     from mmpo_jax.models import hub  # the commands check their flags before JAX is imported
 
     config, overrides = defaults(), overrides or {}
@@ -74,7 +79,8 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
         return overridden(config, overrides)
     if (as_path(name) / "run.json").exists():
         config = run_config(name, {key: value for key, value in overrides.items() if key.startswith("mesh.")})
-    elif (path := hub.locate(name) / AGENT_FILE).exists():
+    elif (hub.locate(name) / AGENT_FILE).exists():
+        path = hub.locate(name) / AGENT_FILE
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] != AGENT_FORMAT:
@@ -90,8 +96,12 @@ def model_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | No
     return overridden(config, overrides)
 
 
-def open_backend(model: Config | str | os.PathLike[str]) -> "Backend":
-    """The local engine for a Hub name, a folder or a run. For a config, its engine or its endpoint."""
+def open_backend(model: Config | str | os.PathLike[str]) -> "Policy":
+    """The local engine for a Hub name, a folder or a run. For a config, its engine or its endpoint.
+
+    Returns:
+        A `backends.Policy`, with `generate` and `logprobs`, which `run_episodes` also takes.
+    """
     from mmpo_jax.experiment.models import open_model
 
     return open_model(model_config(model) if isinstance(model, str | os.PathLike) else model).backend()

@@ -1,78 +1,71 @@
-"""A policy together with its task: what training, evaluation and the probe all start from."""
+"""A model, an agent and a task together: what training, evaluation and the probe all start from."""
 
 import dataclasses
+import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from mmpo_jax import hosts
-from mmpo_jax.algorithms.probe import Probe
+from mmpo_jax.algorithms import Probe
 from mmpo_jax.backends.scripted import rehearse
-from mmpo_jax.config import Config, resolve
+from mmpo_jax.config import Config, check
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import UserError, suggest
-from mmpo_jax.experiment.models import Policy, open_policy, refuse_endpoint, refuse_frozen
+from mmpo_jax.experiment import registry
+from mmpo_jax.experiment.models import Model, open_model, refuse_endpoint
 from mmpo_jax.experiment.problems import heldout_problems, rehearsed_problems
+from mmpo_jax.models import Decoder
 from mmpo_jax.process.runtime import limit_compiled_programs
-from mmpo_jax.rollout import Episode, Problem
-from mmpo_jax.rollout.requests import Backend, Sampling
-from mmpo_jax.rollout.runner import run_episodes
+from mmpo_jax.rollout import Agent, Backend, Codec, Episode, Problem, Sampling, run_episodes
 from mmpo_jax.tasks import Mission, Task
-from mmpo_jax.tasks.alfworld import AlfWorld
-from mmpo_jax.tasks.database import Database
-from mmpo_jax.tasks.documents import Documents
-from mmpo_jax.tasks.hotpot import Hotpot
-from mmpo_jax.tasks.lab import Lab
-from mmpo_jax.tasks.lookup import Lookup
-from mmpo_jax.tasks.multi_qa import MultiQa
-from mmpo_jax.tasks.ruler import Ruler
-from mmpo_jax.tasks.supersede import Supersede
-from mmpo_jax.tasks.webshop import WebShop
 
 Groups = list[list[Episode]]
 
-_TASKS = {
-    "hotpot": Hotpot,
-    "documents": Documents,
-    "lab": Lab,
-    "ruler": Ruler,
-    "multi_qa": MultiQa,
-    "lookup": Lookup,
-    "webshop": WebShop,
-    "supersede": Supersede,
-    "database": Database,
-    "alfworld": AlfWorld,
-}
-_USED_BY = {
-    "objectives": ("multi_qa", "lookup"),
-    "corpus": ("multi_qa", "webshop", "hotpot", "documents"),
-    "retrieval_url": ("multi_qa",),
-    "sessions": ("supersede",),
-}
-SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds", "judged"})
 HELD_OUT = 0  # in a seed; training's streams count from 1
+EVALUATION_METHODS = ("agent", "full_context", "no_memory", "best_of_n")
+_SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds", "judged"})
+# With a built-in task that does not read one of these, a value is refused. Other unread keys get a note.
+_DATA_KEYS = ("task.objectives", "task.corpus", "task.retrieval_url", "task.sessions")
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup(Policy):
+class Setup:
+    config: Config
+    opened: Model
+    agent: Agent
     task: Task
     probe: Probe
     score_names: list[str]
 
+    @property
+    def model(self) -> Decoder:
+        return self.opened.model
+
+    @property
+    def codec(self) -> Codec:
+        return self.opened.codec
+
+    @property
+    def context(self) -> int:
+        return self.opened.context
+
     def inputs(self) -> dict[str, Any]:
-        return {"model.name": self.describe(), "task.eval_data": self.task.describe("eval")}
+        return {"model.name": self.opened.describe(), "task.eval_data": self.task.describe("eval")}
 
     def rehearse(self, split: str, *, probed: bool) -> None:
+        """Tries the agent on a few problems with replies of full length, to find calls that would not fit."""
+        probe = self.probe.call if probed else None
         for problem in rehearsed_problems(self.task, split):
-            rehearse(self.agent, problem, self.probe.call if probed else None, self.codec, self.context)
+            rehearse(self.agent, problem, probe, self.codec, self.context)
 
     def play(self, backend: Backend, problems: Sequence[Problem], sampling: Sampling, **options: Any) -> Groups:
-        """Scored episodes. `options` are those of `run_episodes`."""
-        callers = options.get("before_round", lambda: None)
+        """Rolls out and scores a group for each problem. `options` are those of `run_episodes`."""
+        callers_hook = options.get("before_round", lambda: None)
 
         def before_round() -> None:
             limit_compiled_programs()
-            callers()
+            callers_hook()
 
         options["before_round"] = before_round
         seconds = self.config.rollout.act_seconds
@@ -82,9 +75,6 @@ class Setup(Policy):
         for episode, scores in zip(itertools.chain(*groups), itertools.chain(*scored), strict=True):
             episode.scores = scores
         return groups
-
-    def _scores(self, episode: Episode) -> dict[str, float]:
-        return {name: float(value) for name, value in self.task.score(episode).items()}
 
     def play_heldout(
         self, backend: Backend, problems: Sequence[Problem], *, several: bool = False, **options: Any
@@ -97,36 +87,79 @@ class Setup(Policy):
         size = config.eval.samples if several else 1
         return self.play(backend, problems, sampling, group_size=size, seed=(HELD_OUT, config.seed), **options)
 
+    def _scores(self, episode: Episode) -> dict[str, float]:
+        return {name: float(value) for name, value in self.task.score(episode).items()}
 
-def prepare(config: Config) -> Setup:
-    make_task = resolve("task.name", config.task.name, _TASKS, "config", "codec")
-    for key, users in _USED_BY.items():
-        if config.task[key] and config.task.name in _TASKS.keys() - set(users):
-            raise UserError(f"The task {config.task.name!r} does not use task.{key}. Unset it, or use {users[0]}.")
-    probe, policy = Probe.from_config(config), open_policy(config)
-    task = make_task(config, policy.codec)
+
+def make_agent(config: Config, opened: Model, factory: Any = None) -> Agent:
+    """The agent that `factory` makes, by default that of `agent.name`."""
+    factory = factory or registry.agent_factory(config)
+    takes_codec = "codec" in inspect.signature(factory).parameters
+    agent = factory(config, codec=opened.codec) if takes_codec else factory(config)
+    if not callable(agent):
+        raise UserError(
+            f"agent.name={config.agent.name!r} gave a {type(agent).__name__}, not an agent. Name a function that takes "
+            "the config and returns the function that plays a problem."
+        )
+    if hasattr(agent, "check_context"):
+        agent.check_context(opened.context)
+    return agent
+
+
+def prepare(config: Config, agent_factory: Any = None) -> Setup:
+    """Reads no weight. A frozen-model method gives the factory of its own agent."""
+    check(config)
+    make_task = registry.task_factory(config)
+    _refuse_unread_data(config)
+    if agent_factory is None:
+        agent_factory = registry.agent_factory(config)
+        check_methods(config, EVALUATION_METHODS)
+    probe = Probe.from_config(config)
+    opened = open_model(config)
+    agent = make_agent(config, opened, agent_factory)
+    task = make_task(config, opened.codec)
     if not isinstance(task, Task):
         raise UserError(f"task.name={config.task.name!r} gave a {type(task).__name__}. Give an mmpo_jax.tasks.Task.")
     if not (task.size("train") and task.size("eval")):
         raise UserError(f"The task {config.task.name!r} has an empty split. Give it train and eval problems.")
-    names, headline = list(task.score(Episode(heldout_problems(task, 1)[0]))), config.task.headline
-    if headline not in names:
-        raise UserError(f"task.headline cannot be {headline!r}. {suggest(headline, names)}")
-    if taken := sorted(set(names) & (SUMMARY_NAMES - ({headline} & {"accuracy"}))):
-        raise UserError(f"The task has a score named {taken[0]!r}, which evaluations use themselves. Rename it.")
-    return Setup(**vars(policy), task=task, probe=probe, score_names=names)
+    return Setup(config, opened, agent, task, probe, _score_names(task, config.task.headline))
 
 
 def prepare_heldout(config: Config, *, probed: bool) -> Setup:
     """For commands that train nothing. With a held-out file named, no training data is fetched or read."""
-    refuse_frozen(config, "This command")
+    registry.refuse_frozen(config, "This command")
     if probed:
         refuse_endpoint(config, "Belief entropy, which `probe` and best_of_n use,")
-    task = config.task  # WebShop's training files may hold its catalogue
-    if task.eval_data and (
-        task.name in ("hotpot", "documents", "multi_qa") or (task.name == "webshop" and not task.train_data)
-    ):
-        config = overridden(config, {"task.train_data": task.eval_data})
+    needs_train_data = registry.own_attribute(registry.task_factory(config), "evaluation_needs_train_data")
+    if config.task.eval_data and needs_train_data and not needs_train_data(config):
+        config = overridden(config, {"task.train_data": config.task.eval_data})
     setup = prepare(config)
     setup.rehearse("eval", probed=probed)
     return setup
+
+
+def check_methods(config: Config, known: Collection[str]) -> None:
+    for method in config.eval.methods or [""]:
+        if method not in known:
+            raise UserError(f"eval.methods cannot hold {method!r}. {suggest(str(method), known)}")
+
+
+def _refuse_unread_data(config: Config) -> None:
+    task = registry.TASKS.get(config.task.name)
+    for key in _DATA_KEYS:
+        if task and config[key] and key not in task.reads:
+            readers = [name for name, other in registry.TASKS.items() if key in other.reads]
+            raise UserError(
+                f"The task {config.task.name!r} does not use {key}. Unset it, or use {' or '.join(readers)}."
+            )
+
+
+def _score_names(task: Task, headline: str) -> list[str]:
+    [problem] = heldout_problems(task, 1)
+    names = list(task.score(Episode(problem)))
+    if headline not in names:
+        raise UserError(f"task.headline cannot be {headline!r}. {suggest(headline, names)}")
+    for name in sorted(names):
+        if name in _SUMMARY_NAMES and not name == headline == "accuracy":
+            raise UserError(f"The task has a score named {name!r}, which evaluations use themselves. Rename it.")
+    return names

@@ -9,34 +9,26 @@ import math
 import jax
 import jax.numpy as jnp
 
-from mmpo_jax.backends.engine.blocks import TASK_TOKENS, Workload, row_rung
+from mmpo_jax.backends.engine.blocks import Workload, row_rung
 from mmpo_jax.backends.engine.weights import shares_base
 from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError
+from mmpo_jax.experiment import registry
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.weights import Tree, describe, describe_lora
 
-DOCUMENT_TOKENS = 140  # assumed for each of task.documents, as in HotpotQA
-_TURNS = 10  # assumed for an agent that acts, unless agent.max_turns is set
 _USABLE = 0.9  # of a device's memory; the rest is for compiled code and the allocator's gaps
 
 
 def training_workload(config: Config) -> Workload:
-    """The lengths are 0 for an agent whose calls are not known."""
-    agent = config.agent
-    sizes = config.algorithm.problems, config.algorithm.group_size
-    memory = agent.memory_tokens
-    turns = agent.max_turns or _TURNS
-    if agent.name == "overwrite":
-        chunk = config.task.chunk_tokens
-        turns = -(-max(config.task.documents, 1) * DOCUMENT_TOKENS // chunk)
-        shared = chunk if agent.layout == "shared" else 0
-        return Workload(*sizes, turns, TASK_TOKENS + shared, chunk - shared + memory, max(memory, agent.answer_tokens))
-    if agent.name == "consolidate":
-        return Workload(*sizes, turns, TASK_TOKENS, memory + agent.observation_tokens, memory)
-    if agent.name == "prune":
-        grown = turns * (memory + agent.observation_tokens)
-        return Workload(*sizes, turns, TASK_TOKENS, min(grown, agent.live_tokens or grown), memory, appends=True)
-    return Workload(*sizes, turns, 0, 0, 0)
+    """What the agent's `workload` hook gives. With no such hook, the lengths are 0."""
+    hook = getattr(registry.agent_factory(config), "workload", None)
+    if hook is None:
+        return Workload(config.algorithm.problems, config.algorithm.group_size, turns=1, shared=0, own=0, reply=0)
+    work = hook(config)
+    if not isinstance(work, Workload):
+        raise UserError(f"The agent's workload gave {work!r:.60}. Return an mmpo_jax.backends.Workload.")
+    return work
 
 
 def heldout_workload(config: Config, problems: int, samples: int = 1) -> Workload:

@@ -11,7 +11,6 @@ import jax
 
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
-from mmpo_jax.config.schema import FROZEN
 from mmpo_jax.errors import UserError
 from mmpo_jax.models import Architecture, Decoder, adapters, hub
 from mmpo_jax.models.known import KNOWN
@@ -21,6 +20,7 @@ from mmpo_jax.models.tokenizer import ChatTokenizer, load_tokenizer, tiny_tokeni
 from mmpo_jax.models.weights import Tree, Weight, cast, describe, describe_lora
 from mmpo_jax.runs import checkpoints
 from mmpo_jax.runs.files import as_path, in_bucket, resolved
+from mmpo_jax.runs.folder import trained_a_bank
 from mmpo_jax.runs.record import default_folder, read_record
 
 RANDOM = "random:"  # before a model's name
@@ -49,7 +49,8 @@ def open_source(config: Config) -> Source:
         return _tiny(config)
     if name.startswith(RANDOM):
         return _random(config)
-    if (folder := as_path(name)).is_dir():
+    folder = as_path(name)
+    if folder.is_dir():
         name = str(resolved(folder))
         if (folder / "run.json").exists():
             return _run(resolved(folder))
@@ -170,7 +171,8 @@ def _restore(checkpoint: pathlib.Path, description: Tree, model: Decoder, dtype:
 
 
 def _run(folder: pathlib.Path) -> Source:
-    if (config := read_record(folder)["config"])["agent"]["name"] in FROZEN:
+    config = read_record(folder)["config"]
+    if trained_a_bank(folder):
         raise UserError(f"The run {folder} trained a bank and no model. Name its model, {config['model']['name']}.")
     last, base = checkpoints.last(folder), run_base(folder)
     state = f"{default_folder(read_record(folder))} {last.name}".encode()

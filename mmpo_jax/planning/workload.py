@@ -3,9 +3,7 @@
 from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
-from mmpo_jax.experiment.sizing import DOCUMENT_TOKENS, TASK_TOKENS, training_workload
-
-__all__ = ["DOCUMENT_TOKENS", "TASK_TOKENS", "Workload", "workload"]
+from mmpo_jax.experiment.sizing import training_workload
 
 
 def workload(config: Config) -> Workload:
@@ -13,6 +11,6 @@ def workload(config: Config) -> Workload:
     if not work.call_tokens:
         raise UserError(
             f"plan cannot know the calls of the agent {config.agent.name!r}. "
-            "Set agent.name to the nearest built-in one."
+            "Give it a workload(config) hook, or set agent.name to the nearest built-in one."
         )
     return work

@@ -17,11 +17,15 @@ def say(text: str) -> None:
     tqdm.write(printable(text))
 
 
+def say_prominently(text: str) -> None:
+    say("\n".join(["=" * 80, text, "=" * 80]))
+
+
 def announce(record: Mapping[str, Any], notes: Sequence[str] = ()) -> None:
     """Names the model and the data really used."""
     for note in notes:
         say(f"note: {note}")
     if record["generated_data"]:
-        say("\n".join(["=" * 80, GENERATED, "=" * 80]))
+        say_prominently(GENERATED)
     for key, used in record["inputs"].items():
         say(f"{key}: {used['source']}" + (f" ({used['examples']} questions)" if "examples" in used else ""))

@@ -48,7 +48,8 @@ def load_run(folder: pathlib.Path) -> SavedRun:
     last = "".join([f"eval_{Position.of(row).label}" for row in metrics if "eval/accuracy" in row][-1:])
     heldout = trajectories.read(folder, last)
     outcomes, scores = {_AT_THE_END: _outcomes(heldout, record["headline"])}, []
-    if found := results.latest(folder, record):
+    found = results.latest(folder, record)
+    if found:
         scores = read_lines(found[0] / "scores.jsonl")
         for score in scores:
             if score["method"] == "agent" and score["score"] == record["headline"]:
@@ -61,21 +62,28 @@ def load_run(folder: pathlib.Path) -> SavedRun:
 
 def group_seeds(runs: Sequence[SavedRun]) -> Arms:
     """Each arm is named by the settings in which it differs from the first."""
-    if len(headlines := {run.record["headline"] for run in runs}) > 1:
+    headlines = {run.record["headline"] for run in runs}
+    if len(headlines) > 1:
         raise UserError(f"These runs have different headline scores ({', '.join(sorted(headlines))}). Report apart.")
-    settings = [_settings(run) for run in runs]
-    varied = sorted({key for own in settings for key in own | settings[0] if own.get(key) != settings[0].get(key)})
     arms: dict[str, list[SavedRun]] = {}
-    for run, own in zip(runs, settings, strict=True):
-        differing = [key for key in varied if own.get(key) != settings[0].get(key)]
-        shown = [
-            f"{key}={own.get(key)}" for key in (varied if len(varied) == 1 else differing) if key != "algorithm.name"
-        ]
-        name = " ".join([own["algorithm.name"], *shown])
-        if twins := [other for other in arms.setdefault(name, []) if _seed(other) == _seed(run)]:
-            raise UserError(f"{twins[0].folder} and {run.folder} have the same config and seed. Name only one.")
+    for run, name in zip(runs, arm_names(runs, "algorithm.name"), strict=True):
+        for other in arms.setdefault(name, []):
+            if _seed(other) == _seed(run):
+                raise UserError(f"{other.folder} and {run.folder} have the same config and seed. Name only one.")
         arms[name].append(run)
     return arms
+
+
+def arm_names(runs: Sequence[SavedRun], leading_key: str) -> list[str]:
+    """For each run: its value of `leading_key`, and then the settings that tell it from the first run."""
+    settings = [_settings(run) for run in runs]
+    first = settings[0]
+    varied = sorted({key for own in settings for key in own | first if own.get(key) != first.get(key)})
+    names = []
+    for own in settings:
+        shown = varied if len(varied) == 1 else [key for key in varied if own.get(key) != first.get(key)]
+        names.append(" ".join([own[leading_key], *(f"{key}={own.get(key)}" for key in shown if key != leading_key)]))
+    return names
 
 
 def tables(arms: Arms) -> list[Table]:
@@ -91,7 +99,7 @@ def summary(arms: Arms) -> Table:
         before = [[row["eval/accuracy"] or 0 for row in run.evaluations if not row["step"]][-1:] for run in own]
         during = [[row["eval/accuracy"] or 0 for row in run.evaluations if row["step"]] for run in own]
         final = [[list(run.outcomes.get(place, {}).values()) for run in own] for place in places]
-        rows.append([name, str(len(own)), _spread(before), _spread(during), *map(_sized_spread, final)])
+        rows.append([name, str(len(own)), spread_text(before), spread_text(during), *map(_sized_spread, final)])
     headline = runs[0].record["headline"]
     caption = f"Held-out {headline}{data_label(runs)}: mean ± deviation over seeds, or [95% interval] for one"
     return Table(caption, ["Arm", "Seeds", "before RL", "mean during RL", *places], rows)
@@ -140,17 +148,18 @@ def _seed(run: SavedRun) -> int:
 
 
 def data_label(runs: Sequence[SavedRun]) -> str:
-    return ", on GENERATED DATA" * any(run.record["generated_data"] for run in runs)
+    return ", on GENERATED DATA" if any(run.record["generated_data"] for run in runs) else ""
 
 
-def _spread(by_seed: Sequence[Sequence[float]]) -> str:
+def spread_text(by_seed: Sequence[Sequence[float]]) -> str:
     means = [np.mean(values) for values in by_seed if values]
     spread = f" ± {np.std(means, ddof=1):.3f}" if len(means) > 1 else ""
-    missing = f" ({len(means)} of the seeds)" * (len(means) < len(by_seed))
+    missing = f" ({len(means)} of the seeds)" if len(means) < len(by_seed) else ""
     return f"{np.mean(means):.3f}{spread}{missing}" if means else ""
 
 
 def _sized_spread(by_seed: Sequence[Sequence[float]]) -> str:
-    if not (sizes := [len(values) for values in by_seed if values]):
+    sizes = [len(values) for values in by_seed if values]
+    if not sizes:
         return ""
-    return f"{statistics.estimate(by_seed[0]).text() if len(by_seed) == 1 else _spread(by_seed)} n={min(sizes)}"
+    return f"{statistics.estimate(by_seed[0]).text() if len(by_seed) == 1 else spread_text(by_seed)} n={min(sizes)}"

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from mmpo_jax import hosts
-from mmpo_jax.config.schema import FROZEN, flatten, length_unit
+from mmpo_jax.config.schema import flatten, length_unit
 from mmpo_jax.errors import UserError
 from mmpo_jax.process.terminal import GENERATED
 from mmpo_jax.reporting import comparison, tables
@@ -20,6 +20,7 @@ from mmpo_jax.reporting.comparison import Arms, Row, SavedRun
 from mmpo_jax.reporting.plots import Chart, chart
 from mmpo_jax.runs import trajectories
 from mmpo_jax.runs.files import as_path, resolved, write_text
+from mmpo_jax.runs.folder import trained_a_bank
 from mmpo_jax.runs.position import Position
 
 _CURVES = {
@@ -34,16 +35,22 @@ _RECENT_STEPS, _SHOWN_EPISODES, _SUCCESS = 20, 16, 0.5
 
 @hosts.once
 def report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None) -> pathlib.Path:
-    """Writes to `out`, or else to report.html: in the run if there is one, in the current folder if several."""
+    """Writes the HTML report, and returns its path.
+
+    Args:
+        runs: their folders. Runs that differ only in the seed are one arm.
+        out: by default report.html, in the run if there is one and in the current folder if several.
+    """
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
-    folders = list({resolved(path := as_path(run)): path for run in named}.values())
+    folders = list({resolved(path): path for path in map(as_path, named)}.values())
     if not folders:
         raise UserError("There is no run to report. Name at least one run folder.")
     page = as_path(out or (folders[0] if len(folders) == 1 else pathlib.Path()) / "report.html")
     if page.suffix not in (".html", ".htm"):
         raise UserError(f"The report would overwrite or be saved as {page}. Give --out a name that ends in .html.")
     saved = list(map(comparison.load_run, folders))
-    if len(frozen := {run.record["config"]["agent"]["name"] in FROZEN for run in saved}) > 1:
+    frozen = {trained_a_bank(folder) for folder in folders}
+    if len(frozen) > 1:
         raise UserError("Some of these runs trained a bank, and others a model. Report them apart.")
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mmpo_jax", "reporting"), autoescape=True, undefined=jinja2.StrictUndefined
@@ -78,7 +85,7 @@ def _of_models(saved: Sequence[SavedRun]) -> dict[str, Any]:
 
 def _of_banks(saved: Sequence[SavedRun]) -> dict[str, Any]:
     viewers = []
-    for name, run, rows in summary.by_method(saved):
+    for name, run, rows in summary.by_variant(saved):
         last = {"Held out" if "eval/accuracy" in row else "The last step": summary.episodes_name(row) for row in rows}
         sets = {label: trajectories.read(run.folder, file)[:_SHOWN_EPISODES] for label, file in last.items()}
         viewers.append(_viewer(name, run, sets))
@@ -101,7 +108,14 @@ def _curves(arms: Arms) -> Iterator[Chart | None]:
         return [point for run in runs for point in {r[x]: r[key] for r in run.metrics if key in r}.items()]
 
     headline = next(iter(arms.values()))[0].record["headline"]
-    for key, title in {"eval/accuracy": f"Held-out {headline}", **_CURVES}.items():
+    titles = {"eval/accuracy": f"Held-out {headline}", **_CURVES}
+    logged = dict.fromkeys(key for runs in arms.values() for run in runs for row in run.metrics for key in row)
+    for key in logged:
+        name = key.removeprefix("signal/")
+        # A built-in signal has a curve of its own already.
+        if key.startswith("signal/") and not (name == "belief_entropy" and name in logged):
+            titles[key] = f"Signal {name}"
+    for key, title in titles.items():
         yield chart(title, "RL step", {name: points(runs, key) for name, runs in arms.items()})
     losses = {name: points(runs, "warm_start/loss", "warm_step") for name, runs in arms.items()}
     yield chart("Warm-start loss", "warm-start step", losses)
@@ -133,7 +147,8 @@ def _live_context(arms: Arms) -> Chart | None:
 
 def _recent_steps(run: SavedRun) -> dict[int, list[Row]]:
     steps = [Position.of(row) for row in run.metrics if "reward" in row][-_RECENT_STEPS:]
-    return {position.step: rows for position in steps if (rows := trajectories.read(run.folder, position.label))}
+    saved = {position.step: trajectories.read(run.folder, position.label) for position in steps}
+    return {step: rows for step, rows in saved.items() if rows}
 
 
 def _by_turn(name: str, runs: Sequence[SavedRun], recent: dict[pathlib.Path, dict[int, list[Row]]]) -> Chart | None:

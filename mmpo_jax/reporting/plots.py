@@ -29,7 +29,8 @@ def chart(
     title: str, x_label: str, lines: Mapping[str, Points], *, log_x: bool = False, band: bool = True
 ) -> Chart | None:
     """Each line is the mean of its points at each x, in a band from the lowest to the highest. None with no points."""
-    grouped = {name: values for name, points in lines.items() if (values := _by_x(points))}
+    grouped = {name: _by_x(points) for name, points in lines.items()}
+    grouped = {name: values for name, values in grouped.items() if values}
     if not grouped:
         return None
     import matplotlib.figure  # slow to import
@@ -53,7 +54,8 @@ def chart(
         axes.set_xlabel(x_label)
         axes.grid(alpha=0.2)
         figure.legend(handles, [name[:80] for name in grouped], loc="outside lower left", frameon=False)
-        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
     return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode())
 
 
@@ -66,9 +68,10 @@ def _by_x(points: Points) -> dict[float, list[float]]:
 
 
 def plot_metrics(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> "Figure":
-    """A panel for each key of a run's metrics, against the step, with a line for each method of a frozen model."""
+    """A figure with a panel for each of `keys` in the `rows` of metrics.jsonl, and a line for each variant."""
     from matplotlib.figure import Figure
 
+    label = " (generated data)" if any(row.get("generated_data") for row in rows) else ""
     figure = Figure((4 * len(keys), 3), layout="constrained")
     for axes, key in zip(figure.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
         lines = collections.defaultdict[str, dict[int, float]](dict)
@@ -77,7 +80,7 @@ def plot_metrics(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> "Fig
                 lines[row.get("method", "")][row["warm_step" if key.startswith("warm_start/") else "step"]] = row[key]
         for name, points in lines.items():
             axes.plot(list(points), list(points.values()), marker="o", markersize=3, label=name)
-        axes.set(title=key + " (generated data)" * any(row.get("generated_data", False) for row in rows), xlabel="step")
+        axes.set(title=key + label, xlabel="step")
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.2)
         if any(lines):

@@ -20,7 +20,7 @@ def by_length(scores: Sequence[Score]) -> Table:
     several = len({score["model"] for score in shown}) > 1
     cells: dict[str, dict[int, Score]] = {}
     for score in shown:
-        cells.setdefault(f"{score['model']}: " * several + score["method"], {})[score["length"]] = score
+        cells.setdefault(_method_name(score, several), {})[score["length"]] = score
     columns = {score["length"]: score for score in sorted(shown, key=lambda score: score["length"])}
     header = [length_name(s) + (f", {s['tokens']:,.0f} tokens" if s["tokens"] else "") for s in columns.values()]
     rows = [[name, *(_cell(row.get(length)) for length in columns), _retained(row)] for name, row in cells.items()]
@@ -32,12 +32,16 @@ def of_scores(scores: Sequence[Score]) -> list[Table]:
     several = len({score["model"] for score in scores}) > 1
     cells: dict[str, dict[str, Score]] = {}
     for score in scores:
-        name = f"{score['model']}: " * several + f"{score['method']}, {length_name(score)}"
+        name = f"{_method_name(score, several)}, {length_name(score)}"
         cells.setdefault(name, {})[score["score"]] = score
     judged = [{**score, "headline": True} for score in scores if score["score"] == JUDGED]
     spent = {name: next(iter(cell.values())).get("stats", {}) for name, cell in cells.items()}
     found = [by_length(scores), *([by_length(judged)] if judged else []), _gaps(cells), _errors(cells), *costs(spent)]
     return [table for table in found if table.rows]
+
+
+def _method_name(score: Score, with_model: bool) -> str:
+    return f"{score['model']}: {score['method']}" if with_model else score["method"]
 
 
 def _gaps(cells: Mapping[str, Mapping[str, Score]]) -> Table:
@@ -70,7 +74,7 @@ def _errors(cells: Mapping[str, Mapping[str, Score]]) -> Table:
 
 
 def _label(scores: Iterable[Score]) -> str:
-    return ", on GENERATED DATA" * any(score["generated_data"] for score in scores)
+    return ", on GENERATED DATA" if any(score["generated_data"] for score in scores) else ""
 
 
 def _estimate(values: Mapping[str, Any]) -> str:
@@ -87,7 +91,7 @@ def costs(stats: Mapping[str, Mapping[str, float]]) -> list[Table]:
 
 
 def cost_text(value: float) -> str:
-    return f"{value:,.{2 * (value < 50)}f}"
+    return f"{value:,.2f}" if value < 50 else f"{value:,.0f}"
 
 
 def length_name(score: Score) -> str:
@@ -99,7 +103,9 @@ def _cell(score: Score | None) -> str:
         return ""
     if score["failed"] == score["n"]:
         return f"all {score['n']} failed"
-    return _estimate(score) + f", {score['failed']} failed" * (score["failed"] > 0)
+    if score["failed"]:
+        return f"{_estimate(score)}, {score['failed']} failed"
+    return _estimate(score)
 
 
 def _retained(row: Mapping[int, Score]) -> str:

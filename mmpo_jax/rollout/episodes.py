@@ -11,6 +11,8 @@ from mmpo_jax.rollout.prompts import Content, Reply, plain_text
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CallRecord:
+    """One call of the model as it happened: the prompt's ids, the sampled ids, and the reply that they spell."""
+
     prompt: Annotated[HostArray, "P"]
     ids: Annotated[HostArray, "L"]  # as sampled, with the stop token
     logprobs: Annotated[HostArray, "L"]  # tempered, before top-k and top-p
@@ -23,17 +25,23 @@ class CallRecord:
 
 @dataclasses.dataclass
 class Turn:
+    """A memory that an agent wrote, and what was measured of it."""
+
     content: Content
     entropy: float | None = None  # the belief entropy, once probed
     probe_reply: str | None = None
+    signals: dict[str, float] = dataclasses.field(default_factory=dict)  # an algorithm's measurements, by name
 
     @property
     def memory(self) -> str:
+        """Its content as plain text."""
         return plain_text(self.content)
 
 
 @dataclasses.dataclass
 class Episode:
+    """One rollout of one problem. The runner fills in what happened, the task `scores`, and the trainer the rest."""
+
     problem: Problem
     calls: list[CallRecord] = dataclasses.field(default_factory=list)
     turns: list[Turn] = dataclasses.field(default_factory=list)
@@ -45,4 +53,5 @@ class Episode:
     act_failed: bool = False  # the failure came from an act or a server, so another try may succeed
     scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
     reward: float | None = None  # None leaves it out of its group's statistics and of the update
-    advantages: list[float] = dataclasses.field(default_factory=list)  # one for each turn, then the answer's
+    # One for each turn, then the answer's: a number, or an array with one for each of the turn's tokens.
+    advantages: list[Any] = dataclasses.field(default_factory=list)

@@ -26,6 +26,8 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
+    """How a backend picks each token."""
+
     temperature: float = 1.0  # 0 is greedy, and scores at temperature 1
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all
@@ -35,10 +37,15 @@ GREEDY = Sampling(temperature=0.0)
 
 
 class Backend(Protocol):
-    """One that reads only ids, and gives every host the same replies, may set `collective`: less is then sent."""
+    """What `run_episodes` sends each round of calls to.
+
+    One that reads only ids, and gives every host the same replies, may set `collective`. The hosts then exchange less.
+    """
 
     codec: Codec
     context: int  # the most tokens in a prompt and its reply
     can_score: bool  # whether it has the whole distribution, which closed choices and the belief probe need
 
-    def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]: ...
+    def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        """A record for each request, in their order."""
+        ...

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import filelock
 
 from mmpo_jax import hosts
+from mmpo_jax.config.keys import LOCAL, has_trait
 from mmpo_jax.config.schema import flatten
 from mmpo_jax.errors import UserError
-from mmpo_jax.runs.files import in_bucket, write_json
+from mmpo_jax.runs.files import in_bucket, read_lines, write_json
 from mmpo_jax.runs.record import Record, check_resumable, identity, read_record
 
 _OURS = ("metrics.jsonl", "checkpoints", "trajectories", "tensorboard", "report.html", "bank.sqlite")
-_LOCAL = ("name", "compile_cache", "task.corpus", "task.retrieval_url")  # may differ between hosts
 
 
 @contextlib.contextmanager
@@ -36,12 +36,20 @@ def locked(folder: pathlib.Path, flag: str = "--workdir") -> Iterator[None]:
         yield
 
 
+def trained_a_bank(folder: pathlib.Path) -> bool:
+    """Whether a run's model was frozen. Its metrics still tell if its bank was moved away."""
+    if (folder / "checkpoints").exists():
+        return False
+    return (folder / "bank.sqlite").exists() or any("method" in row for row in read_lines(folder / "metrics.jsonl"))
+
+
 def check_hosts_agree(record: Record) -> None:
     """Hosts with different models, data or settings would wait for each other for ever."""
-    settings = {key: value for key, value in flatten(record["config"]) if key not in _LOCAL}
+    settings = {key: value for key, value in flatten(record["config"]) if not has_trait(key, LOCAL)}
     first, *others = hosts.gather(settings | identity(record))
     for host, own in enumerate(others, 1):
-        if different := [key for key in first | own if own.get(key) != first.get(key)]:
+        different = [key for key in first | own if own.get(key) != first.get(key)]
+        if different:
             raise UserError(f"{different[0]} differs between processes 0 and {host}. Give them the same inputs.")
 
 
@@ -58,9 +66,10 @@ def claim(folder: pathlib.Path, record: Record) -> Iterator[None]:
 
 @hosts.once
 def _begin(folder: pathlib.Path, record: Record) -> None:
+    taken = [name for name in _OURS if (folder / name).exists()]
     if (folder / "run.json").exists():
         check_resumable(read_record(folder), record, folder)
-    elif taken := [name for name in _OURS if (folder / name).exists()]:
+    elif taken:
         raise UserError(
             f"{folder} has no run.json, and a run would overwrite its {taken[0]}. Choose another --workdir."
         )

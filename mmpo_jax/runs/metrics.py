@@ -14,7 +14,8 @@ from mmpo_jax.runs.position import Position
 
 
 def read_metrics(folder: pathlib.Path) -> list[dict[str, Any]]:
-    rows = read_lines(path := folder / "metrics.jsonl")
+    path = folder / "metrics.jsonl"
+    rows = read_lines(path)
     for row in rows:
         if not (
             isinstance(row, dict) and all(type(row.get(key)) is int for key in Position._fields) and "stage" in row
@@ -33,13 +34,15 @@ class Metrics:
         self._plot(self.rows)
 
     def add(self, position: Position, values: Mapping[str, Any]) -> None:
-        write_text(self._path, line := self._line(position, values), append=True)
+        line = self._line(position, values)
+        write_text(self._path, line, append=True)
         self.rows.append(json.loads(line))
         self._plot(self.rows[-1:])
 
     def put(self, position: Position, values: Mapping[str, Any]) -> None:
         """For a run that compares methods: the row takes the place of any that it repeats."""
-        rows = [*self.rows, row := json.loads(self._line(position, values))]
+        row = json.loads(self._line(position, values))
+        rows = [*self.rows, row]
         self.rows = list({(row["method"], row["step"], "eval/accuracy" in row): row for row in rows}.values())
         write_lines(self._path, self.rows)
         self._plot([row])
@@ -62,7 +65,7 @@ class Metrics:
             for key, value in row.items():
                 if type(value) in (int, float) and key not in Position._fields:
                     step = row["warm_step" if key.startswith("warm_start/") else "step"]
-                    group = row.get("method", "start" * (row["stage"] == "start"))
+                    group = row.get("method", "start" if row["stage"] == "start" else "")
                     self._board.add_scalar(f"{group}/{key}" if group else key, value, step)
         self._board.flush()
 

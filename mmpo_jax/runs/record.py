@@ -11,30 +11,13 @@ from typing import Any
 import mmpo_jax
 from mmpo_jax import hosts
 from mmpo_jax.config import Config, defaults
+from mmpo_jax.config.keys import FREE, has_trait
 from mmpo_jax.config.schema import flatten
 from mmpo_jax.errors import UserError
 
 FORMAT = 1
 
 Record = dict[str, Any]
-
-# These change how long a run goes on, where it runs or what it keeps, but not what a step computes.
-_FREE = (
-    *("name", "steps", "checkpoint_every", "keep_checkpoints", "saved_groups", "profile_step", "compile_cache"),
-    *(
-        "mesh.data",
-        "mesh.fsdp",
-        "mesh.tensor",
-        "model.remat",
-        "model.attention",
-        "rollout.max_rows",
-        "rollout.act_seconds",
-    ),
-    *("learner.row_tokens", "learner.tensor", "learner.max_skipped", "eval.every", "audit"),
-    *("task.corpus", "task.retrieval_url"),  # what is searched counts in the data's fingerprint
-    *("endpoint.concurrency", "endpoint.seconds", "endpoint.retries", "judge.url", "judge.model", "judge.temperature"),
-    *("eval.lengths", "eval.memory_sizes", "eval.methods", "eval.samples", "eval.yarn_factor"),
-)
 
 
 def make_record(config: Config, inputs: Mapping[str, Mapping[str, Any]], *, generated: bool) -> Record:
@@ -74,8 +57,12 @@ def read_record(folder: pathlib.Path, name: str = "run.json") -> Record:
 
 def default_folder(record: Record) -> pathlib.Path:
     """The same for every config that may resume the run."""
-    name = record["config"]["name"] + "-generated" * record["generated_data"]
-    return pathlib.Path("runs", f"{name}-{digest(identity(record))}")
+    return pathlib.Path("runs", f"{folder_prefix(record)}-{digest(identity(record))}")
+
+
+def folder_prefix(record: Record) -> str:
+    name = record["config"]["name"]
+    return f"{name}-generated" if record["generated_data"] else name
 
 
 def digest(settings: Mapping[str, Any]) -> str:
@@ -87,17 +74,20 @@ def digest(settings: Mapping[str, Any]) -> str:
 
 def check_resumable(stored: Record, wanted: Record, folder: pathlib.Path) -> None:
     def shown(record: Record, key: str) -> str:
-        if used := record["inputs"].get(key):
+        used = record["inputs"].get(key)
+        if used:
             return f"{used['source']} (fingerprint {used['fingerprint']})"
         return repr(identity(record).get(key))
 
-    before, now = identity(stored), identity(wanted)
-    if changed := sorted(key for key in before | now if before.get(key) != now.get(key)):
+    before = identity(stored)
+    now = identity(wanted)
+    changed = sorted(key for key in before | now if before.get(key) != now.get(key))
+    if changed:
         lines = "".join(f"\n  {key} was {shown(stored, key)} and is now {shown(wanted, key)}" for key in changed)
         raise UserError(f"{folder} holds a different run:{lines}\nUndo the change, or choose another --workdir.")
 
 
 def identity(record: Record) -> dict[str, Any]:
     """All that decides what a run computes. A model or data counts by its fingerprint."""
-    keys = {key: value for key, value in flatten(record["config"]) if key not in _FREE}
+    keys = {key: value for key, value in flatten(record["config"]) if not has_trait(key, FREE)}
     return keys | {key: used["fingerprint"] for key, used in record["inputs"].items()}

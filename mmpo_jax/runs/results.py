@@ -7,28 +7,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmpo_jax import hosts
+from mmpo_jax.config.keys import SCORED, has_trait
 from mmpo_jax.runs import checkpoints
 from mmpo_jax.runs.files import as_path, modified, write_json
 from mmpo_jax.runs.folder import check_hosts_agree, locked
-from mmpo_jax.runs.record import Record, digest, identity, read_record
+from mmpo_jax.runs.record import Record, digest, folder_prefix, identity, read_record
 
 _RECORD = "evaluation.json"
-# Beside the model and the data, only these decide a held-out episode. Results for other values go to another folder.
-_DECIDING = (
-    *("seed", "model.name", "model.dtype", "model.context", "model.tiny.", "agent.", "task.name", "task.eval_data"),
-    *("task.chunk_tokens", "task.first_answer_only", "task.options.", "algorithm.anchor", "algorithm.probe_"),
-    *("rollout.temperature", "rollout.top_", "eval.temperature", "eval.top_p", "endpoint.reasoning_tokens"),
-    "model.matmul_precision",
-)
 _DATA_AND_MODEL = ("model.name", "task.eval_data", "task.options.held_out")
 
 
 @contextlib.contextmanager
 def claim_results(record: Record, out: str | os.PathLike[str] | None) -> Iterator[pathlib.Path]:
     """Locks the folder for this model, data and protocol: under `out`, or else in the run or under `runs/`."""
-    used, config = record["inputs"]["model.name"], record["config"]
+    used = record["inputs"]["model.name"]
     parent = as_path(out) if out else as_path(used["source"] if "checkpoint" in used else "runs") / "evaluations"
-    folder = parent / (config["name"] + "-generated" * record["generated_data"] + f"-{digest(_deciding(record))}")
+    folder = parent / f"{folder_prefix(record)}-{digest(_deciding(record))}"
     check_hosts_agree(record)
     with locked(folder, "--out"):
         if hosts.once((folder / _RECORD).exists)():
@@ -54,4 +48,4 @@ def latest(run: pathlib.Path, own: Record) -> tuple[pathlib.Path, dict[str, Any]
 def _deciding(record: Record) -> dict[str, Any]:
     # A run may resume when its server moves, but another address may be another retriever.
     server = {"task.retrieval_url": record["config"]["task"]["retrieval_url"]}
-    return {key: value for key, value in identity(record).items() if key.startswith(_DECIDING)} | server
+    return {key: value for key, value in identity(record).items() if has_trait(key, SCORED)} | server

@@ -5,8 +5,10 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mmpo_jax import hosts
-from mmpo_jax.rollout import Episode
+from mmpo_jax.rollout import Episode, Turn
 from mmpo_jax.runs.files import read_lines, write_lines
 
 
@@ -73,7 +75,9 @@ def _read_parts(folder: pathlib.Path, name: str) -> list[dict[str, Any]]:
 
 
 def as_row(episode: Episode) -> dict[str, Any]:
-    turns = zip(episode.turns, itertools.chain(episode.advantages, itertools.repeat(None)), strict=False)
+    """An episode as JSON data: its problem, answer, scores, turns and calls. Per-token advantages are averaged."""
+    advantages = [float(np.mean(value)) if np.size(value) else 0.0 for value in episode.advantages]
+    turns = zip(episode.turns, itertools.chain(advantages, itertools.repeat(None)), strict=False)
     return {
         "id": episode.problem.id,
         "question": episode.problem.question,
@@ -83,13 +87,22 @@ def as_row(episode: Episode) -> dict[str, Any]:
         "scores": dict(episode.scores),
         "stats": {name: float(value) for name, value in episode.stats.items()},
         "reward": episode.reward,
-        "answer_advantage": episode.advantages[-1] if episode.advantages else None,
-        "turns": [
-            {"memory": turn.memory, "entropy": turn.entropy, "probe_reply": turn.probe_reply, "advantage": advantage}
-            for turn, advantage in turns
-        ],
+        "answer_advantage": advantages[-1] if advantages else None,
+        "turns": [_turn_row(turn, advantage) for turn, advantage in turns],
         "calls": [
             {"turn": call.turn, "prompt_tokens": len(call.prompt), "ids": call.ids.tolist(), "reply": call.reply.text}
             for call in episode.calls
         ],
     }
+
+
+def _turn_row(turn: Turn, advantage: float | None) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "memory": turn.memory,
+        "entropy": turn.entropy,
+        "probe_reply": turn.probe_reply,
+        "advantage": advantage,
+    }
+    if turn.signals:
+        row["signals"] = turn.signals
+    return row

@@ -26,7 +26,8 @@ _COMPILING = ", compiling "
 
 class Display:
     def __init__(self, headline: str, *, generated: bool) -> None:
-        self._headline, self._label = headline, " [GENERATED DATA]" * generated
+        self._headline = headline
+        self._label = " [GENERATED DATA]" if generated else ""
         self._said: set[str] = set()
         self._bars: list[tqdm] = []
 
@@ -69,7 +70,8 @@ class Display:
         failed = f", {row['eval/failed']} failed" if row["eval/failed"] else ""
         say(f"held-out {self._headline} {when}: {score}{error}, n={row['eval/n']}{failed}{self._label}")
         if "eval/tool_calls" in row:
-            say("  " + ", ".join(f"{cost} {cost_text(row[key])}" for cost in COSTS if (key := f"eval/{cost}") in row))
+            costs = [f"{cost} {cost_text(row['eval/' + cost])}" for cost in COSTS if f"eval/{cost}" in row]
+            say("  " + ", ".join(costs))
 
     def closing(
         self, evaluations: Sequence[Mapping[str, Any]], examples: Sequence[Mapping[str, Any]], folder: pathlib.Path

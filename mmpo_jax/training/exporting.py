@@ -8,8 +8,8 @@ import tempfile
 import jax
 import safetensors
 
-from mmpo_jax.agents import Overwrite
 from mmpo_jax.errors import UserError
+from mmpo_jax.experiment import registry
 from mmpo_jax.experiment.settings import AGENT_FILE, AGENT_FORMAT, EXPORTED, run_config
 from mmpo_jax.experiment.sources import run_adapters, run_base, run_variables
 from mmpo_jax.models import Decoder, adapters, hub, make_mesh
@@ -25,6 +25,15 @@ def export(
     """Writes the last checkpoint, merged or as a PEFT adapter, with the agent's settings. `out` is whole or absent.
 
     It works in the host's memory. If merging into bfloat16 rounds the adapters' update, it says how much is left.
+
+    Args:
+        workdir: the run.
+        out: a local folder that is absent or empty.
+        adapter: writes the adapters alone.
+        dtype: `float32` or `bfloat16`.
+
+    Returns:
+        The path of `out`.
     """
     if "://" in os.fspath(out):
         raise UserError(f"An export cannot be written to {out}. Give --out a local folder.")
@@ -40,9 +49,9 @@ def export(
     if adapter and not base.pretrained:
         raise UserError(f"The run {folder} adapts {base.name}, which transformers cannot load. Leave out --adapter.")
     agent = config.agent.to_dict()
-    if config.agent.name == "overwrite":  # written out, so that they outlive a change of our own prompts
-        own = Overwrite(config)
-        agent.update(memory_prompt=own.memory_prompt.text, answer_prompt=own.answer_prompt.text)
+    built_in = registry.built_in_agent(config.agent.name)
+    if hasattr(built_in, "exported"):
+        agent.update(built_in.exported(config))
     host = _host_device()
     model = Decoder(base.architecture, make_mesh(devices=[host]))
     with jax.default_device(host):
@@ -56,7 +65,8 @@ def export(
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-            (draft := pathlib.Path(scratch, "model")).mkdir()
+            draft = pathlib.Path(scratch, "model")
+            draft.mkdir()
             if adapter:
                 adapters.save_adapter(draft, base.architecture, variables["lora"], base.name)
                 base.chat.tokenizer.save_pretrained(draft)

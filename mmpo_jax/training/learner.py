@@ -43,16 +43,17 @@ class Learner:
     def fold(self, groups: Sequence[Sequence[Sample]]) -> MiniBatch:
         groups = [group for group in groups if group]
         tokens = sum(len(sample.call.ids) for group in groups for sample in group)
-        if not self.objective.kl:
+        if not (self.objective.kl or self.objective.own_loss):
             # A group with no advantage has no gradient. One stays if all are so, to measure the log-probability gap.
-            groups = [group for group in groups if any(sample.advantage for sample in group)] or groups[:1]
+            groups = [group for group in groups if any(np.any(sample.advantage) for sample in group)] or groups[:1]
+        shards = row_shards(self.model.mesh)
         calls = [sample.call for group in groups for sample in group]
         lengths = [len(call.prompt) + len(call.ids) for call in calls]
         rows = pack_evenly(
             [call.prompt for call in calls],
             [call.ids for call in calls],
             self.row_tokens,
-            shards := row_shards(self.model.mesh),
+            shards,
             advantages=[sample.advantage for group in groups for sample in group],
             old_logprobs=[call.logprobs for call in calls],
         )
@@ -90,7 +91,8 @@ class Learner:
             trained.append(batch)
             gradients, stats = learner.gradients(state, batch, as_sampled)
             # Deciding on the host lets the step run in place: a compiled choice keeps both states alive.
-            if np.isfinite(norm := float(update.norm(gradients))):
+            norm = float(update.norm(gradients))
+            if np.isfinite(norm):
                 state = update.apply(self.model, self.optimizer, state, gradients, np.float32(learning_rate))
                 jax.block_until_ready(state)
             del gradients  # or two sets would be alive during the next mini-batch

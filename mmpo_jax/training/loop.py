@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from mmpo_jax.config import Config
-from mmpo_jax.config.schema import FROZEN
+from mmpo_jax.config import Config, check
 from mmpo_jax.errors import Interrupted, UserError
+from mmpo_jax.experiment import registry
 from mmpo_jax.experiment.building import Experiment, build
-from mmpo_jax.methods.running import run_frozen
+from mmpo_jax.experiment.unread import note_unread_keys
 from mmpo_jax.process import compiling
 from mmpo_jax.process.runtime import configure_process
 from mmpo_jax.process.terminal import announce, say
@@ -28,7 +28,7 @@ from mmpo_jax.training import interrupts
 from mmpo_jax.training.display import Display
 from mmpo_jax.training.trainer import Trainer
 from mmpo_jax.training.update import TrainState
-from mmpo_jax.training.warm_start import Teacher
+from mmpo_jax.training.warm_start import warm_start_steps
 
 _NON_FINITE = "the gradient is not finite. Start a new run with a lower learning rate, or with model.dtype=float32."
 _NOTHING_TO_TRAIN = "no episode has a reward and a sampled token. See `failure` in trajectories/, and task.reward."
@@ -37,6 +37,8 @@ _NOTHING_SHOWN = "the environment failed in every demonstration. Mend it, then r
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """What `train` leaves: the run's folder, and its metrics."""
+
     workdir: pathlib.Path
     metrics: list[dict[str, Any]]  # the rows of metrics.jsonl
 
@@ -45,25 +47,29 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
     """Evaluates, warm-starts and trains by RL up to `config.steps`. Resumes the run that `workdir` holds, if any.
 
     With a frozen model it is the bank that learns, once for each of `eval.methods`.
+
+    Args:
+        config: from `load_config`.
+        workdir: the run's folder. The default, under `runs/`, follows from the config.
+
+    Returns:
+        That folder, and the rows of its metrics.jsonl.
     """
     folder = None if workdir is None else as_path(workdir)
+    check(config)
     configure_process(config.compile_cache)
-    if config.agent.name in FROZEN:
-        folder = run_frozen(config, folder)
+    frozen = registry.frozen_method(config)
+    if frozen:
+        folder = frozen(config).run(folder)
         return Result(folder, read_metrics(folder))
     experiment = build(config)
-    notes, warm_steps = list(experiment.task.notes), config.warm_start.steps
-    if warm_steps and not Teacher(experiment).can_teach():
-        warm_steps = 0
-        notes.append(
-            "The warm start is skipped: the agent has no demonstrations for this data (the overwrite agent needs "
-            "supporting sentences, the others a teacher). Set warm_start.transcripts to warm-start from your own."
-        )
+    warm_steps = warm_start_steps(experiment)
     record = experiment.record()
     folder = folder or default_folder(record)
     with claim(folder, record), interrupts.deferred() as check_signals:
         display = Display(config.task.headline, generated=experiment.task.generated)
-        announce(record, notes)
+        announce(record, experiment.task.notes)
+        note_unread_keys(config)
         run = _Run(experiment, folder, warm_steps, display, check_signals)
         with contextlib.closing(run.metrics):
             try:
@@ -89,12 +95,18 @@ class _Run:
         display: Display,
         check_signals: Callable[[], None],
     ) -> None:
-        self.config, self.task, self.folder, self.warm_steps = experiment.config, experiment.task, folder, warm_steps
-        self.display, self.check_signals = display, check_signals
+        self.config = experiment.config
+        self.task = experiment.task
+        self.folder = folder
+        self.warm_steps = warm_steps
+        self.display = display
+        self.check_signals = check_signals
         self.labels = {"generated_data": True} if self.task.generated else {}
         self.trainer = Trainer(experiment, check_signals)
-        self.position, self.skipped_in_a_row = Position(), 0
-        if saved := checkpoints.finished(folder):
+        self.position = Position()
+        self.skipped_in_a_row = 0
+        saved = checkpoints.finished(folder)
+        if saved:
             self._restore(saved[-1])
         self.saved = self.position
         self.metrics = Metrics(folder, self.position, self.labels)
@@ -102,12 +114,14 @@ class _Run:
     def finish(self) -> None:
         config = self.config
         self._evaluate_if_due()
-        for step in (bar := self.display.bar("warm start", self.position.warm_step, self.warm_steps)):
+        bar = self.display.bar("warm start", self.position.warm_step, self.warm_steps)
+        for step in bar:
             self.check_signals()
             row = self.trainer.warm_step(step)
             bar.set_postfix(loss=f"{row['warm_start/loss']:.3f}", refresh=False)
             self._advance(Position(0, step), row, row["warm_start/skipped_updates"], last=step == self.warm_steps)
-        for step in (bar := self.display.bar(config.algorithm.name, self.position.step, config.steps)):
+        bar = self.display.bar(config.algorithm.name, self.position.step, config.steps)
+        for step in bar:
             profiled = step == config.profile_step
             with jax.profiler.trace(str(self.folder / "tensorboard")) if profiled else contextlib.nullcontext():
                 row, groups = self.trainer.rl_step(step)
@@ -134,7 +148,8 @@ class _Run:
 
     def _restore(self, path: pathlib.Path) -> None:
         progress = checkpoints.read_progress(path)
-        self.position, self.task.state = Position.of(progress), progress["task"]
+        self.position = Position.of(progress)
+        self.task.state = progress["task"]
         self.skipped_in_a_row = progress["skipped_in_a_row"]
         if self.position.step:
             self.trainer.begin_rl()
@@ -155,10 +170,15 @@ class _Run:
             self.save()
         self._evaluate_if_due()
 
+    def _evaluation_is_due(self) -> bool:
+        step, warm_step = self.position
+        if step == 0:
+            return warm_step in (0, self.warm_steps)
+        every = self.config.eval.every
+        return step >= self.config.steps or (every > 0 and step % every == 0)
+
     def _evaluate_if_due(self) -> None:
-        (step, warm_step), every = self.position, self.config.eval.every
-        due = step >= self.config.steps or (every and step % every == 0) if step else warm_step in (0, self.warm_steps)
-        if due and self.position not in self.metrics.evaluations:
+        if self._evaluation_is_due() and self.position not in self.metrics.evaluations:
             with self.display.rounds() as bar:
                 row, groups = self.trainer.evaluate(bar.update)
             trajectories.write(self.folder, f"eval_{self.position.label}", groups, self.labels)

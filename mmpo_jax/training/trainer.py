@@ -1,109 +1,182 @@
-"""A policy in training, and the three things done with it: a warm-start step, an RL step and an evaluation."""
+"""A model in training. An RL step is `rollout`, then `assign_credit`, then `update`."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import jax
-import numpy as np
 
-from mmpo_jax.backends.engine.blocks import Workload
-from mmpo_jax.backends.engine.engine import Engine
+from mmpo_jax.algorithms import Group
+from mmpo_jax.backends import Engine, Workload
+from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import heldout, methods
 from mmpo_jax.experiment import sizing
-from mmpo_jax.experiment.building import Experiment
+from mmpo_jax.experiment.building import Experiment, build
 from mmpo_jax.experiment.models import learner_model
 from mmpo_jax.experiment.setup import Groups
+from mmpo_jax.experiment.unread import note_unread_keys
 from mmpo_jax.process import compiling
-from mmpo_jax.rollout.requests import Sampling
+from mmpo_jax.process.runtime import configure_process
+from mmpo_jax.rollout import Sampling
 from mmpo_jax.training import batches
 from mmpo_jax.training.learner import Learner
+from mmpo_jax.training.statistics import rollout_statistics
 from mmpo_jax.training.update import Objective, Optimizer
-from mmpo_jax.training.warm_start import Teacher
+from mmpo_jax.training.warm_start import Teacher, warm_start_steps
 from mmpo_jax.training.weights import engine_variables, importance_cap, starting_weights
 
 _ALL_COMPILED_BY = 5  # this RL step compiles every shape that has not come up. A shorter run is spared that
 
 
 class Trainer:
+    """The weights, the optimiser and the three parts of an RL step. `train` is a loop over it, plus the run folder.
+
+    Attributes:
+        state: the `TrainState`, with the trained weights.
+        learner: holds the model, the frozen weights, the objective and the optimiser.
+    """
+
     def __init__(self, experiment: Experiment, before_round: Callable[[], None] = lambda: None) -> None:
         """Reads the weights. `before_round` may raise to abandon a step; the state is then as before it."""
-        self.experiment, self._before_round = experiment, before_round
+        self.experiment = experiment
+        self._before_round = before_round
         config = experiment.config
         model = learner_model(config, experiment.model)
-        frozen, trained = starting_weights(experiment, model)
-        objective, optimizer = Objective.from_config(config), Optimizer.from_config(config)
+        frozen, trained = starting_weights(experiment.opened, model)
+        objective = dataclasses.replace(Objective.from_config(config), own_loss=experiment.credit.own_loss)
+        optimizer = Optimizer.from_config(config)
         row_tokens = config.learner.row_tokens
         self._supervised = Learner(model, frozen, Objective(supervised=True), optimizer, row_tokens)
         self._reinforced = Learner(model, frozen, objective, optimizer, row_tokens, importance_cap(config, model))
-        self._compiled_ahead = False
         self.learner = self._supervised
         self.state = self.learner.start(trained)
 
-    def begin_rl(self) -> None:
-        """Once: resets the optimiser, and fixes the reference policy as the warm start left it."""
-        if self.learner is self._supervised:
-            trained = self.state.trained
-            del self.state  # frees the old moments before the new ones exist
-            self.learner = self._reinforced
-            self.state = self.learner.start(trained)
+        self._step = 1
+        self._seconds: dict[str, float] = {}  # of that step so far
+        self._sampler: Engine | None = None  # lives from a step's rollout to its update
+        self._compiled_ahead = False
 
-    def warm_step(self, step: int) -> dict[str, float]:
-        started, options = time.perf_counter(), self.experiment.config.warm_start
-        # Linear decay: the last steps settle the weights that RL starts from.
-        learning_rate = options.learning_rate * min(1, 2 * (options.steps + 1 - step) / options.steps)
-        samples, failed = Teacher(self.experiment).lesson(step)
-        self.state, stats = self.learner.step(self.state, [[samples]], learning_rate)
-        stats["failed_demonstrations"] = failed
-        del stats["logprob_gap"]  # nothing was sampled
-        return {
-            f"warm_start/{name}": value for name, value in {**stats, "seconds": time.perf_counter() - started}.items()
-        }
+    @classmethod
+    def from_config(cls, config: Config, *, warm_start: bool = True) -> Self:
+        """A trainer that is ready for RL. It writes no file of a run.
+
+        Args:
+            config: as for `train`.
+            warm_start: first takes the config's steps of supervised fine-tuning (SFT).
+        """
+        configure_process(config.compile_cache)
+        experiment = build(config)
+        note_unread_keys(config)
+        steps = warm_start_steps(experiment) if warm_start else 0
+        trainer = cls(experiment)
+        for step in range(1, steps + 1):
+            trainer.warm_step(step)
+        return trainer
+
+    def rollout(self, step: int) -> Groups:
+        """Samples from the present weights.
+
+        Args:
+            step: counts from 1. With the config's seed, it decides the problems and the random numbers.
+
+        Returns:
+            `algorithm.problems` groups, each of `algorithm.group_size` scored episodes.
+        """
+        self.begin_rl()
+        config = self.experiment.config
+        self._step = step
+        self._seconds = {}
+        self._sampler = None  # frees an earlier one before the next is made
+        with self._phase("rollout"):
+            self._sampler = self.engine()
+            return self.experiment.play(
+                self._sampler,
+                batches.problems(self.experiment.task, config.algorithm.problems, (config.seed, 0), step),
+                Sampling(config.rollout.temperature, config.rollout.top_p, config.rollout.top_k),
+                group_size=config.algorithm.group_size,
+                seed=(batches.Stream.ROLLOUT, config.seed, step),
+                before_round=self._before_round,
+            )
+
+    def assign_credit(self, groups: Sequence[Group]) -> None:
+        """Sets each turn's `signals`, and each episode's `reward` and `advantages`, by the config's algorithm."""
+        credit = self.experiment.credit
+        credit.begin_step((batches.Stream.SHUFFLE, self.experiment.config.seed, self._step))
+        if credit.measures:
+            self._before_round()
+            with self._phase("probe"):
+                self._sampler = self._sampler or self.engine()
+                credit.measure(groups, self._sampler)
+        self._before_round()
+        with self._phase("update"):
+            credit.assign(groups)
+
+    def update(self, groups: Sequence[Group], learning_rate: float | None = None) -> dict[str, float]:
+        """Takes an optimiser step for each mini-batch.
+
+        Args:
+            groups: episodes with rewards and advantages. Those with no reward are left out.
+            learning_rate: by default the config's, at the step of the last rollout.
+
+        Returns:
+            The metrics of an RL row of metrics.jsonl.
+        """
+        episodes = [episode for group in groups for episode in group]
+        if any(len(episode.advantages) != len(episode.turns) + 1 for episode in episodes):
+            raise UserError("An episode lacks an advantage for each turn and its answer. Call assign_credit first.")
+        self.begin_rl()
+        config = self.experiment.config
+        if learning_rate is None:
+            learning_rate = config.learner.learning_rate * min(1, self._step / max(config.learner.warmup_steps, 1))
+        compile_ahead = self._step >= _ALL_COMPILED_BY and not self._compiled_ahead
+        if compile_ahead and self._sampler:
+            with self._phase():
+                self._sampler.compile_ahead()
+        self._sampler = None  # its cache and its copy of the weights make room for the update
+
+        with self._phase("update"):
+            samples = self.experiment.credit.samples(groups)
+            mini_batches = batches.mini_batches(samples, config.algorithm.mini_batches, config.seed, self._step)
+            self.state, stats = self.learner.step(self.state, mini_batches, learning_rate)
+        if not samples:  # the algorithm chose no group, which is no fault
+            stats["skipped_updates"] = 0
+
+        with self._phase():
+            if compile_ahead:
+                longest_call = min(sizing.training_workload(config).call_tokens, self.experiment.context)
+                self.learner.compile_ahead(self.state, config.algorithm.mini_batches, longest_call)
+                self._compiled_ahead = True
+            self.experiment.task.observe(episodes)
+            stats |= rollout_statistics(groups)
+        seconds, self._seconds = self._seconds, {}
+        return stats | seconds
 
     def rl_step(self, step: int) -> tuple[dict[str, float], Groups]:
-        with compiling.watch() as compiles:
-            row, groups = self._rl_step(step)
-        return {**row, "seconds/compile": compiles.seconds}, groups
-
-    def _rl_step(self, step: int) -> tuple[dict[str, float], Groups]:
-        self.begin_rl()
-        experiment, config, started = self.experiment, self.experiment.config, time.perf_counter()
-        compile_ahead = step >= _ALL_COMPILED_BY and not self._compiled_ahead
-        seconds: dict[str, float] = {}
-        with _phase("rollout", seconds):
-            engine = self.engine()
-            problems = batches.problems(experiment.task, config.algorithm.problems, (config.seed, 0), step)
-            sampling = Sampling(config.rollout.temperature, config.rollout.top_p, config.rollout.top_k)
-            seed, size = (batches.Stream.ROLLOUT, config.seed, step), config.algorithm.group_size
-            groups = experiment.play(
-                engine, problems, sampling, group_size=size, seed=seed, before_round=self._before_round
-            )
-        if experiment.credit.turn_bonus:
-            self._before_round()
-            with _phase("probe", seconds):
-                experiment.probe.measure(groups, engine)
-        if compile_ahead:
-            engine.compile_ahead()
-        del engine  # its copy of the weights makes room for the update
-        self._before_round()
-        with _phase("update", seconds):
-            samples = experiment.credit.assign(groups, (batches.Stream.SHUFFLE, config.seed, step))
-            mini_batches = batches.mini_batches(samples, config.algorithm.mini_batches, config.seed, step)
-            learning_rate = config.learner.learning_rate * min(1, step / max(config.learner.warmup_steps, 1))
-            self.state, stats = self.learner.step(self.state, mini_batches, learning_rate)
-        if compile_ahead:
-            longest_call = min(sizing.training_workload(config).call_tokens, experiment.context)
-            self.learner.compile_ahead(self.state, config.algorithm.mini_batches, longest_call)
-            self._compiled_ahead = True
-        experiment.task.observe([episode for group in groups for episode in group])
-        return {**stats, **_statistics(groups), "seconds": time.perf_counter() - started, **seconds}, groups
+        """`rollout`, `assign_credit` and `update` in turn. Returns the metrics and the groups."""
+        groups = self.rollout(step)
+        self.assign_credit(groups)
+        return self.update(groups), groups
 
     def evaluate(self, progress: Callable[[], object] = lambda: None) -> tuple[dict[str, float], Groups]:
+        """Plays the held-out problems with the present weights.
+
+        Args:
+            progress: is called before each round of calls.
+
+        Returns:
+            The metrics of an evaluation's row, and for each problem a list with its one episode.
+        """
+
         def before_round() -> None:
             self._before_round()
             progress()
 
-        config, started = self.experiment.config, time.perf_counter()
+        config = self.experiment.config
+        started = time.perf_counter()
+        self._sampler = None
         # In the batches that the `evaluate` command takes, so that both round alike.
         problems = self.experiment.heldout
         size = methods.batch_size(self.experiment, "agent", problems[0])
@@ -113,43 +186,47 @@ class Trainer:
             batch = problems[first : first + size]
             groups += self.experiment.play_heldout(engine, batch, first_group=first, before_round=before_round)
         summary = heldout.summarise([episode for (episode,) in groups], config.task.headline)
-        if ":" in config.task.reward:  # with no gold answers, it is the only measure
+        if ":" in config.task.reward:  # a user's reward, which with no gold answers is the only measure
             summary.setdefault("eval/reward", self.experiment.credit.mean_reward(groups))
         return {**summary, "eval/seconds": time.perf_counter() - started}, groups
 
+    def warm_step(self, step: int) -> dict[str, float]:
+        """Takes SFT step number `step`, from 1 and before any RL. Returns the metrics of its row."""
+        started = time.perf_counter()
+        options = self.experiment.config.warm_start
+        # Linear decay: the last steps settle the weights that RL starts from.
+        learning_rate = options.learning_rate * min(1, 2 * (options.steps + 1 - step) / options.steps)
+        samples, failed = Teacher(self.experiment).lesson(step)
+        self.state, stats = self.learner.step(self.state, [[samples]], learning_rate)
+        del stats["logprob_gap"]  # nothing was sampled
+        stats["failed_demonstrations"] = failed
+        stats["seconds"] = time.perf_counter() - started
+        return {f"warm_start/{name}": value for name, value in stats.items()}
+
+    def begin_rl(self) -> None:
+        """The first time, resets the optimiser and fixes the reference policy as SFT left it."""
+        if self.learner is self._supervised:
+            trained = self.state.trained
+            del self.state  # frees the old moments before the new ones exist
+            self.learner = self._reinforced
+            self.state = self.learner.start(trained)
+
     def engine(self, expected: Workload | None = None) -> Engine:
-        """Samples from the weights as they are now. By default it expects the rounds of an RL step."""
+        """An engine for the present weights, good until the next update. By default it expects an RL step's rounds."""
         experiment = self.experiment
         variables = engine_variables(experiment.model, self.learner, self.state)
-        return experiment.engine(variables, expected or sizing.training_workload(experiment.config), training=True)
+        expected = expected or sizing.training_workload(experiment.config)
+        return experiment.opened.engine(variables, expected, training=True)
 
-
-@contextlib.contextmanager
-def _phase(name: str, seconds: dict[str, float]) -> Iterator[None]:
-    started = time.perf_counter()
-    with jax.profiler.TraceAnnotation(name):
-        yield
-    seconds[f"seconds/{name}"] = time.perf_counter() - started
-
-
-def _mean(values: Sequence[float]) -> float:
-    return float(np.mean(values)) if values else np.nan
-
-
-def _statistics(groups: Groups) -> dict[str, float]:
-    episodes = [episode for group in groups for episode in group]
-    calls = [call for episode in episodes for call in episode.calls]
-    beliefs = [
-        {"belief_entropy": turn.entropy} for episode in episodes for turn in episode.turns if turn.entropy is not None
-    ]
-    finished = [{**episode.stats, **episode.scores} for episode in episodes if episode.failure is None]
-    return {
-        "reward": _mean([episode.reward for episode in episodes if episode.reward is not None]),
-        "varied_share": _mean([len({episode.reward for episode in group} - {None}) > 1 for group in groups]),
-        **heldout.means(beliefs),
-        "entropy": _mean([call.entropy for call in calls]),
-        "truncated_share": _mean([call.reply.truncated for call in calls]),
-        "failed_episodes": sum(episode.failure is not None for episode in episodes),
-        "missing_rewards": sum(episode.failure is None and episode.reward is None for episode in episodes),
-        **{f"train/{name}": value for name, value in heldout.means(finished).items()},
-    }
+    @contextlib.contextmanager
+    def _phase(self, name: str = "") -> Iterator[None]:
+        """Adds its time to the step's, and to that of the phase `name`."""
+        started = time.perf_counter()
+        with compiling.watch() as compiles, jax.profiler.TraceAnnotation(name or "other"):
+            yield
+        elapsed = time.perf_counter() - started
+        spent = {"seconds": elapsed, "seconds/compile": compiles.seconds}
+        if name:
+            spent[f"seconds/{name}"] = elapsed
+        for key, seconds in spent.items():
+            self._seconds[key] = self._seconds.get(key, 0.0) + seconds

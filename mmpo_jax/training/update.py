@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import flax.struct
@@ -13,6 +14,7 @@ import optax
 from mmpo_jax import kernels
 from mmpo_jax.backends.engine.scoring import score_rows
 from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError
 from mmpo_jax.kernels.arrays import Array, Scalar
 from mmpo_jax.kernels.losses import masked_mean
 from mmpo_jax.models import Decoder
@@ -32,6 +34,8 @@ class TrainState:
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
+    """What the gradient is taken of: PPO's loss with a KL term, or with `supervised` the negative log-likelihood."""
+
     supervised: bool = False
     temperature: float = 1.0
     clip_low: float = 0.2
@@ -40,9 +44,11 @@ class Objective:
     kl: float = 0.0
     # If set, the weights are those that sampled, and each token weighs trainer over sampler, up to this cap.
     importance_cap: float = 0.0
+    own_loss: Callable[..., Scalar] | None = None  # in place of the clipped loss, with `Algorithm.loss`'s arguments
 
     @classmethod
     def from_config(cls, config: Config) -> "Objective":
+        """The RL objective of a config."""
         algorithm = config.algorithm
         clips = algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip or None
         return cls(False, config.rollout.temperature, *clips, algorithm.kl)
@@ -57,10 +63,12 @@ class Optimizer:
 
     @classmethod
     def from_config(cls, config: Config) -> "Optimizer":
+        """The optimiser of a config's `learner` section."""
         return cls(config.learner.clip_norm, config.learner.weight_decay)
 
     @property
     def transform(self) -> optax.GradientTransformation:
+        """From gradients to updates, before the learning rate."""
         clip, decay = optax.clip_by_global_norm(self.clip_norm), optax.add_decayed_weights(self.weight_decay)
         return optax.chain(clip, optax.scale_by_adam(), decay)
 
@@ -84,8 +92,21 @@ def loss(
         own = jax.lax.stop_gradient(logprobs)
         advantage *= jnp.exp(jnp.minimum(own - old, math.log(objective.importance_cap)))
         old = own
-    clips = {"clip_low": objective.clip_low, "clip_high": objective.clip_high, "dual_clip": objective.dual_clip}
-    total = kernels.clipped_loss(logprobs, old, advantage, mask, denominator=tokens, **clips)  # type: ignore[arg-type]
+    if objective.own_loss:
+        total = objective.own_loss(logprobs, old, advantage, mask, tokens)
+        if total is None or jnp.ndim(total):
+            raise UserError(f"The algorithm's loss gave {total!r:.60}. Return a scalar.")
+    else:
+        total = kernels.clipped_loss(
+            logprobs,
+            old,
+            advantage,
+            mask,
+            clip_low=objective.clip_low,
+            clip_high=objective.clip_high,
+            dual_clip=objective.dual_clip,
+            denominator=tokens,
+        )
     change = jnp.expm1(logprobs - old)
     clipped = jnp.where(advantage < 0, change < -objective.clip_low, (advantage > 0) & (change > objective.clip_high))
     stats = {"clipped_share": masked_mean(clipped.astype(jnp.float32), mask, tokens)}
@@ -101,6 +122,19 @@ def loss(
 def gradient(
     model: Decoder, objective: Objective, state: TrainState, frozen: Tree, rows: kernels.Rows, tokens: Scalar
 ) -> tuple[Tree, dict[str, Scalar], Annotated[Array, "R E"]]:
+    """The compiled gradient of one micro-batch.
+
+    Args:
+        model: a decoder.
+        objective: the loss.
+        state: the gradient is taken for its `trained` weights.
+        frozen: the other variables: the base under adapters, or an empty dict.
+        rows: from `kernels.pack`, as many as the mesh has shards of rows.
+        tokens: the sampled tokens of the whole update. The micro-batches' results then add up.
+
+    Returns:
+        The gradients, this micro-batch's share of the statistics, and each loss entry's log-probability.
+    """
     differentiate = jax.grad(loss, argnums=2, has_aux=True)
     gradients, (stats, logprobs) = differentiate(model, objective, state.trained, frozen, state.reference, rows, tokens)
     return like_weights(model.architecture, model.mesh, gradients), stats, logprobs
@@ -114,6 +148,7 @@ norm = jax.jit(optax.tree.norm)
 def apply(
     model: Decoder, optimizer: Optimizer, state: TrainState, gradients: Tree, learning_rate: Scalar
 ) -> TrainState:
+    """The compiled optimiser step. It consumes `state`, and returns the next one."""
     updates, moments = optimizer.transform.update(gradients, state.optimizer, state.trained)
     trained = optax.tree.add_scale(state.trained, -learning_rate, updates)
     return like_weights(model.architecture, model.mesh, TrainState(trained, moments, state.reference))
@@ -121,7 +156,7 @@ def apply(
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="keep_reference", donate_argnames="trained")
 def start(model: Decoder, optimizer: Optimizer, trained: Tree, *, keep_reference: bool) -> TrainState:
-    """A fresh optimiser for these weights."""
+    """A state with a fresh optimiser. It consumes `trained`, and with `keep_reference` copies it for a KL term."""
     reference = jax.tree.map(lambda weight: jnp.array(weight, model.dtype), trained) if keep_reference else None
     return like_weights(
         model.architecture, model.mesh, TrainState(trained, optimizer.transform.init(trained), reference)

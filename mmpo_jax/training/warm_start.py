@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mmpo_jax.agents.acting import LIMITS, Actor
-from mmpo_jax.agents.replay import replay
 from mmpo_jax.algorithms.credit import Sample
 from mmpo_jax.backends.scripted import Script, scripted_call
 from mmpo_jax.data.transcripts import Transcript
 from mmpo_jax.errors import UserError
 from mmpo_jax.experiment.building import Experiment
+from mmpo_jax.process.terminal import say
 from mmpo_jax.rollout import CallRecord, Demonstration, Episode, Message, Problem
 from mmpo_jax.rollout.requests import GREEDY, Request
 from mmpo_jax.rollout.runner import run_episodes
@@ -43,14 +42,19 @@ class Teacher:
         if transcripts:
             chosen = batches.indices(len(transcripts), config.warm_start.problems, (config.seed, _WARM_START), step)
             return [Sample(call) for index in chosen for call in self._transcribed(transcripts[index])], 0
-        shown, faults, lost = list[list[CallRecord]](), list[str](), 0
+        shown: list[list[CallRecord]] = []
+        faults: list[str] = []
+        lost = 0  # to a faulty environment. These get no stand-in, which would only wait for it again
         waiting = self._demonstrations(step)
-        # A faulty environment costs its demonstration: stand-ins would each wait for it again.
-        while batch := list(itertools.islice(waiting, config.warm_start.problems - len(shown) - lost)):
+        while True:
+            batch = list(itertools.islice(waiting, config.warm_start.problems - len(shown) - lost))
+            if not batch:
+                break
             for (problem, demonstration), episode in zip(batch, self._played(batch), strict=True):
+                fault = self._fault(episode)
                 if episode.act_failed:
                     lost += 1
-                elif fault := _fault(episode):
+                elif fault:
                     faults.append(f"That of problem {problem.id!r} failed: {fault}")
                 else:
                     shown.append([*episode.calls, *self._probe_calls(episode, demonstration)])
@@ -61,16 +65,22 @@ class Teacher:
 
     def _demonstrations(self, step: int) -> Iterator[tuple[Problem, Demonstration]]:
         """Those of this step's problems, and then of later steps', to stand in for problems that have none."""
-        config, demonstrate = self.experiment.config, getattr(self.experiment.agent, "demonstrate", None)
+        demonstrate = getattr(self.experiment.agent, "demonstrate", None)
+        if demonstrate is None:
+            return
+        config = self.experiment.config
         count = config.warm_start.problems
-        for later in range(step, step + 1 + _SEARCHED // count) if demonstrate else ():
+        for later in range(step, step + 1 + _SEARCHED // count):
             for problem in batches.problems(self.experiment.task, count, (config.seed, _WARM_START), later):
-                if demonstrate and (demonstration := demonstrate(problem)):
+                demonstration = demonstrate(problem)
+                if demonstration:
                     yield problem, demonstration
 
     def _played(self, batch: Sequence[tuple[Problem, Demonstration]]) -> list[Episode]:
-        experiment, replies = self.experiment, {group: shown.replies for group, (_, shown) in enumerate(batch)}
-        script, seconds = Script(replies, experiment.codec, experiment.context), experiment.config.rollout.act_seconds
+        experiment = self.experiment
+        replies = {group: shown.replies for group, (_, shown) in enumerate(batch)}
+        script = Script(replies, experiment.codec, experiment.context)
+        seconds = experiment.config.rollout.act_seconds
         groups = run_episodes(experiment.agent, [problem for problem, _ in batch], script, GREEDY, act_seconds=seconds)
         return [episode for (episode,) in groups]
 
@@ -83,28 +93,49 @@ class Teacher:
 
     def _transcribed(self, transcript: Transcript) -> list[CallRecord]:
         """A call for each assistant message. Each later prompt holds that reply's ids, as in a rollout."""
-        agent, codec, example = self.experiment.agent, self.experiment.codec, self.experiment.heldout[0]
-        if isinstance(agent, Actor) and isinstance(example, Mission):
-            [episode] = self._played([replay(agent, transcript, example)])
-            if fault := _fault(episode):
+        agent = self.experiment.agent
+        codec = self.experiment.codec
+        example = self.experiment.heldout[0]
+        if hasattr(agent, "replay") and isinstance(example, Mission):
+            [episode] = self._played([agent.replay(transcript, example)])
+            fault = self._fault(episode)
+            if fault:
                 raise UserError(fault.rstrip("."))
-            if episode.stats["bad_calls"]:
+            if episode.stats.get("bad_calls"):
                 raise UserError("it prunes no id, or one that is not in its context")
             return episode.calls
-        history, calls = list[Message](), []
+        history: list[Message] = []
+        calls = []
         for role, text, tool_calls in transcript:
             if tool_calls:
-                raise UserError("it has tool calls, which only the prune and consolidate agents learn")
+                raise UserError("it has tool calls, which only an agent that acts can learn")
             if role == "assistant" and history:
                 calls.append(scripted_call(Request(codec.encode(history), np.iinfo(np.int32).max), text, codec))
                 history.append(Message(role, calls[-1].reply))
             else:
                 history.append(Message(role, text))
-        if (longest := max(len(call.prompt) + len(call.ids) for call in calls)) > self.experiment.context:
+        longest = max(len(call.prompt) + len(call.ids) for call in calls)
+        if longest > self.experiment.context:
             raise UserError(f"its {longest} tokens do not fit the model's context of {self.experiment.context}")
         return calls
 
+    def _fault(self, episode: Episode) -> str:
+        """Why a demonstration cannot be learnt, or nothing. An agent's `limits` name the key behind each stat."""
+        if episode.failure:
+            return episode.failure
+        for stat, key in getattr(self.experiment.agent, "limits", {}).items():
+            if episode.stats.get(stat):
+                return f"it breaks the limit of {key}"
+        return ""
 
-def _fault(episode: Episode) -> str:
-    broken = (f"it breaks the limit of {key}" for stat, key in LIMITS.items() if episode.stats.get(stat))
-    return episode.failure or next(broken, "")
+
+def warm_start_steps(experiment: Experiment) -> int:
+    """`warm_start.steps`, or with a note 0 if there is nothing to learn from."""
+    steps = experiment.config.warm_start.steps
+    if steps and not Teacher(experiment).can_teach():
+        say(
+            "note: The warm start is skipped: the agent has no demonstrations for this data (one that reads needs "
+            "supporting sentences, and one that acts a teacher). Set warm_start.transcripts to learn from your own."
+        )
+        return 0
+    return steps

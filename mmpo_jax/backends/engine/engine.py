@@ -16,6 +16,8 @@ from mmpo_jax.backends.engine.prefill import compile_ahead as compile_prefill
 from mmpo_jax.backends.engine.reuse import Pool, Seat
 from mmpo_jax.backends.engine.scoring import blank_batches, micro_batches, pack_evenly, score_hidden
 from mmpo_jax.backends.engine.weights import engine_weights, head
+from mmpo_jax.backends.policy import Policy, Prompt, as_messages
+from mmpo_jax.errors import UserError
 from mmpo_jax.kernels import Rows
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.models import Decoder
@@ -23,6 +25,7 @@ from mmpo_jax.models.sharding import row_shards
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.episodes import CallRecord
+from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.rollout.requests import Request, Sampling
 
 # Stop strings need the tokenizer, so the loop returns to the host this often while a request has any.
@@ -36,7 +39,7 @@ class _Sampled(NamedTuple):
     stopped: bool  # by a stop string
 
 
-class Engine:
+class Engine(Policy):
     """Samples from one set of weights. Compiled programs outlive it, so make a new one when the weights change.
 
     With several hosts, each gives it the same requests and gets all replies.
@@ -60,6 +63,10 @@ class Engine:
         """Each shard decodes up to `max_rows` calls, and prefills about `row_tokens` tokens, at once.
 
         Args:
+            model: a decoder, with its mesh.
+            variables: its `params`, and `lora` if it has adapters.
+            codec: turns messages into ids, and knows the stop tokens.
+            context: the most tokens in a call, or 0 for the model's own limit.
             cache_bytes: the most that the KV cache takes on a device, or 0 for no limit.
             expected: the largest round to come. Rounds within it share one compiled decode loop.
         """
@@ -72,21 +79,45 @@ class Engine:
         self._pool: Pool | None = None
         self._shape: PoolShape | None = None  # of that pool
         self._has_extended = False
-        self._choice_temperatures: set[float] = set()
+        self._scored_temperatures: set[float] = set()
 
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        """A record for each request, in their order. A reply depends on its request's seed, and not on the others."""
         records: dict[int, CallRecord] = {}
         for closed, method in ((False, self._generate), (True, self._choose)):
-            if indices := [index for index, request in enumerate(requests) if bool(request.choices) == closed]:
+            indices = [index for index, request in enumerate(requests) if bool(request.choices) == closed]
+            if indices:
                 records.update(zip(indices, method([requests[index] for index in indices], sampling), strict=True))
         return [records[index] for index in range(len(requests))]
+
+    def logprobs(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> list[Annotated[HostArray, "L"]]:
+        """See `Policy.logprobs`. Equal pairs are scored once, so that rounding cannot rank them."""
+        if isinstance(replies, str) or len(prompts) != len(replies):
+            raise UserError(f"logprobs got {len(prompts)} prompts. Give it a list with one reply for each.")
+        pairs = [
+            (self.codec.encode(as_messages(prompt)), self.codec.encode_reply(reply))
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
+        for number, (prompt_ids, reply_ids) in enumerate(pairs):
+            if len(prompt_ids) + len(reply_ids) > self.context:
+                raise UserError(
+                    f"Prompt {number} of logprobs has {len(prompt_ids)} tokens and its reply {len(reply_ids)}, which "
+                    f"do not fit the model's context of {self.context}. Shorten them."
+                )
+        keys = [(prompt_ids.tobytes(), reply_ids.tobytes()) for prompt_ids, reply_ids in pairs]
+        distinct = dict(zip(keys, pairs, strict=True))
+        scores = self._score_replies(
+            [pair[0] for pair in distinct.values()], [pair[1] for pair in distinct.values()], 1.0
+        )
+        by_key = dict(zip(distinct, scores, strict=True))
+        return [by_key[key][0].copy() for key in keys]
 
     def compile_ahead(self) -> None:
         """Compiles what rounds like those so far would need at any other lengths. It changes no result."""
         if self._pool:
             sizes = self.row_tokens, self._longest_call
             compile_prefill(self.model, self._weights, self._pool, *sizes, extending=self._has_extended)
-        for temperature in sorted(self._choice_temperatures):
+        for temperature in sorted(self._scored_temperatures):
             for rows in blank_batches(row_shards(self.model.mesh), self.row_tokens, self._longest_call):
                 self._score(rows, temperature)
 
@@ -205,15 +236,7 @@ class Engine:
         """Draws among the choices by the probability of writing each and then stopping."""
         prompts = [request.prompt for request in requests for _ in request.choices]
         replies = [self.codec.encode_reply(choice) for request in requests for choice in request.choices]
-        shards = row_shards(self.model.mesh)
-        scores: dict[int, tuple[HostArray, float]] = {}
-        temperature = sampling.temperature or 1.0
-        self._choice_temperatures.add(temperature)
-        for rows in micro_batches(pack_evenly(prompts, replies, self.row_tokens, shards), shards, self.row_tokens):
-            logprobs, entropy = self._score(rows, temperature)
-            for branch in np.unique(rows.sequence[rows.mask]).tolist():
-                entries = rows.mask & (rows.sequence == branch)
-                scores[branch] = logprobs[entries], float(entropy[entries].mean())
+        scores = self._score_replies(prompts, replies, sampling.temperature or 1.0)
         records, first = [], 0
         for request in requests:
             totals = np.array([scores[first + offset][0].sum() for offset in range(len(request.choices))])
@@ -224,6 +247,28 @@ class Engine:
             records.append(CallRecord(request.prompt, ids, *scores[first + chosen], reply, trained=False))
             first += len(totals)
         return records
+
+    def _score_replies(
+        self, prompts: Sequence[HostArray], replies: Sequence[HostArray], temperature: float
+    ) -> list[tuple[Annotated[HostArray, "L"], float]]:
+        """Each reply's log-probabilities, and its mean entropy."""
+        if not prompts:
+            return []
+        shards = row_shards(self.model.mesh)
+        self._scored_temperatures.add(temperature)
+        # A reply's entries are in order, but may go on in the next row or micro-batch.
+        logprobs: list[list[HostArray]] = [[] for _ in replies]
+        entropies: list[list[HostArray]] = [[] for _ in replies]
+        for rows in micro_batches(pack_evenly(prompts, replies, self.row_tokens, shards), shards, self.row_tokens):
+            of_entries, entropy = self._score(rows, temperature)
+            for reply in np.unique(rows.sequence[rows.mask]).tolist():
+                entries = rows.mask & (rows.sequence == reply)
+                logprobs[reply].append(of_entries[entries])
+                entropies[reply].append(entropy[entries])
+        return [
+            (np.concatenate(own), float(np.concatenate(entropy).mean()))
+            for own, entropy in zip(logprobs, entropies, strict=True)
+        ]
 
     def _score(self, rows: Rows, temperature: float) -> tuple[Annotated[HostArray, "R E"], Annotated[HostArray, "R E"]]:
         hidden = hidden_states(self.model, self._weights, Batch(rows.tokens, rows.positions, rows.subtree_end))

@@ -16,11 +16,15 @@ from mmpo_jax.errors import UserError, suggest
 from mmpo_jax.evaluation.cells import JUDGED
 from mmpo_jax.evaluation.heldout import finite, means
 from mmpo_jax.evaluation.judging import open_judge
+from mmpo_jax.evaluation.table import Table
 from mmpo_jax.experiment.models import open_model
-from mmpo_jax.methods.base import Journal, Results, Row, Study
+from mmpo_jax.methods import FrozenMethod, Journal
+from mmpo_jax.methods.journal import Results, Row
+from mmpo_jax.methods.rmm.citations import citation_metrics, citation_table
 from mmpo_jax.methods.rmm.memory import ReflectiveMemory, read_settings, turns_of
 from mmpo_jax.methods.rmm.reflection import Said, spoken
-from mmpo_jax.reporting.frozen import citation_metrics, heldout_metrics
+from mmpo_jax.reporting.comparison import SavedRun
+from mmpo_jax.reporting.frozen import heldout_metrics
 from mmpo_jax.rollout import Reply
 from mmpo_jax.scoring import currency, qa_scores
 from mmpo_jax.scoring.facts import ABSTENTIONS
@@ -38,113 +42,117 @@ _OPTIONS: dict[str, Sequence[Any]] = {
 _SESSIONS = 8  # in one batch of reflection
 
 
-class ReflectiveStudy(Study):
-    has_heldout = True
+class Rmm(FrozenMethod):
+    variants = ("rmm", "reranker_only", "topics_only", "rag", "full_context", "no_memory")
+    curves = ("eval/recall_any", "recall_any", "citations/kappa", "llm_calls")
+    reads = ("agent.memory_prompt", "agent.answer_prompt", "agent.observation_tokens", "agent.options")
 
     def __init__(self, config: Config) -> None:
+        super().__init__(config)
         if config.task.name != "conversations":
             raise UserError("The reflective agent answers questions about conversations. Set task.name=conversations.")
-        self._config, options = config, read_options("task.options", config.task.options, _OPTIONS)
-        self._reranking, self._judge = read_settings(config)[1], open_judge(config)
+        options = read_options("task.options", config.task.options, _OPTIONS)
+        _, self._reranking = read_settings(config)
+        self._judge = open_judge(config)
         self._overlaps = open_overlaps(options["meteor"], options["bertscore_model"], options["bertscore_layers"])
-        names = [
-            "f1",
-            "em",
-            "sub_em",
-            "abstained",
-            "recall_any",
-            "recall_all",
-            *self._overlaps,
-            *[JUDGED] * bool(self._judge),
-        ]
+        names = ["f1", "em", "sub_em", "abstained", "recall_any", "recall_all", *self._overlaps]
+        if self._judge:
+            names.append(JUDGED)
         if config.task.headline not in names:
             raise UserError(f"task.headline cannot be {config.task.headline!r}. {suggest(config.task.headline, names)}")
         self._splits = splits = split_questions(config, options["kind"], options["conversations"])
-        if not splits.train and config.steps and any(map(self.learns, config.eval.methods)):
+        if not splits.train and config.steps and any(map(self.learns, self.chosen_variants)):
             raise UserError(
                 "All questions are held out, so the reranker has none. Lower eval.problems, or take more "
                 "conversations: task.options.conversations=0 takes all."
             )
         model = open_model(config)
         self._backend = functools.cache(model.backend)
-        self.inputs, self.generated, self.notes = (
-            {"model.name": model.describe(), **splits.inputs},
-            splits.generated,
-            (),
-        )
+        self.inputs = {"model.name": model.describe(), **splits.inputs}
+        self.generated = splits.generated
 
-    def learns(self, method: str) -> bool:
-        return method in ("rmm", "reranker_only")
+    def learns(self, variant: str) -> bool:
+        return variant in ("rmm", "reranker_only")
 
-    def learn(self, journal: Journal, method: str, step: int) -> Results:
-        size, train = self._config.algorithm.problems, self._splits.train
+    def learn(self, journal: Journal, variant: str, step: int) -> Results:
+        size, train = self.config.algorithm.problems, self._splits.train
         asked = [train[number % len(train)] for number in range((step - 1) * size, step * size)]
-        metrics, rows = self._ask(journal, method, step, asked, learning=True)
+        metrics, rows = self._ask(journal, variant, step, asked, learning=True)
         return metrics | means([finite(row["scores"]) for row in rows]) | citation_metrics(rows), rows
 
-    def evaluate(self, journal: Journal, method: str, step: int, folder: pathlib.Path) -> Results:
-        metrics, rows = self._ask(journal, method, step, self._splits.heldout, learning=False)
-        for row, verdict in zip(rows, self._judge.verdicts(rows, folder) if self._judge else (), strict=False):
-            row["scores"][JUDGED] = float(bool(verdict))
+    def evaluate(self, journal: Journal, variant: str, step: int, folder: pathlib.Path) -> Results:
+        metrics, rows = self._ask(journal, variant, step, self._splits.heldout, learning=False)
+        if self._judge:
+            for row, verdict in zip(rows, self._judge.verdicts(rows, folder), strict=True):
+                row["scores"][JUDGED] = float(bool(verdict))
         for name, score in self._overlaps.items():
             values = score([row["answer"] for row in rows], [row["answers"] or [""] for row in rows])
             for row, value in zip(rows, values, strict=True):
                 row["scores"][name] = value if row["answers"] else None
-        return metrics | heldout_metrics(rows, self._config.task.headline), rows
+        metrics |= heldout_metrics(rows, self.config.task.headline)
+        metrics["eval/recall_n"] = sum(row["scores"]["recall_any"] is not None for row in rows)
+        return metrics, rows
 
-    def _ask(self, journal: Journal, method: str, step: int, asked: Sequence[Asking], *, learning: bool) -> Results:
-        conversations = {one.user: one.conversation for one in asked} if method in _STORES else {}
-        filed = [row for user, own in conversations.items() for row in self._file(journal, method, user, own)]
-        work = functools.partial(self._answer, journal, method, learning=learning)
-        name = f"{method}/{'train' if learning else 'eval'}"
-        rows = list(journal.batches(name, step, asked, self._config.algorithm.problems, work))
+    @classmethod
+    def tables(cls, runs: Sequence[SavedRun]) -> list[Table]:
+        return [citation_table(runs)]
+
+    def _ask(self, journal: Journal, variant: str, step: int, asked: Sequence[Asking], *, learning: bool) -> Results:
+        conversations = {one.user: one.conversation for one in asked} if variant in _STORES else {}
+        filed = [row for user, own in conversations.items() for row in self._file(journal, variant, user, own)]
+        work = functools.partial(self._answer, journal, variant, learning=learning)
+        name = f"{variant}/{'train' if learning else 'eval'}"
+        rows = list(journal.batches(name, step, asked, self.config.algorithm.problems, work))
         counts = {
             f"reflection/{key}": sum(row.get(key, 0) for row in filed) for key in sorted({*itertools.chain(*filed)})
         }
         return counts | {"llm_calls": sum(row["llm_calls"] for row in rows)}, rows
 
-    def _memory(self, journal: Journal, method: str, user: str, seed: int) -> ReflectiveMemory:
-        bank = journal.bank.of(f"{_STORES.get(method)}/{user}")
-        memory = ReflectiveMemory.from_config(self._config, bank, self._backend(), seed)
-        memory.reranker = Reranker(journal.bank.of(method), self._reranking)  # one for all conversations
+    def _memory(self, journal: Journal, variant: str, user: str, seed: int) -> ReflectiveMemory:
+        bank = journal.bank.of(f"{_STORES.get(variant)}/{user}")
+        memory = ReflectiveMemory.from_config(self.config, bank, self._backend(), seed)
+        memory.reranker = Reranker(journal.bank.of(variant), self._reranking)  # one for all conversations
         return memory
 
-    def _file(self, journal: Journal, method: str, user: str, conversation: Conversation) -> list[Row]:
-        """Stores a conversation, once for all methods that keep it in the same form."""
+    def _file(self, journal: Journal, variant: str, user: str, conversation: Conversation) -> list[Row]:
+        """Stores a conversation, once for all variants that keep it in the same form."""
 
         def work(sessions: Sequence[Session], seed: int) -> list[Row]:
-            memory = self._memory(journal, method, user, seed)
+            memory = self._memory(journal, variant, user, seed)
             for session in sessions:
                 memory.note_session(session)
-            if _STORES[method] == "topics":
+            if _STORES[variant] == "topics":
                 memory.reflect()
             return [dict(memory.counts)]
 
-        return list(journal.batches(f"{_STORES[method]}/{user}", 0, conversation.sessions, _SESSIONS, work))
+        return list(journal.batches(f"{_STORES[variant]}/{user}", 0, conversation.sessions, _SESSIONS, work))
 
     def _answer(
-        self, journal: Journal, method: str, asked: Sequence[Asking], seed: int, *, learning: bool
+        self, journal: Journal, variant: str, asked: Sequence[Asking], seed: int, *, learning: bool
     ) -> list[Row]:
-        memories = [self._memory(journal, method, one.user, seed + number) for number, one in enumerate(asked)]
+        memories = [self._memory(journal, variant, one.user, seed + number) for number, one in enumerate(asked)]
         memory, questions = memories[0], [one.question.dated() for one in asked]
         recalls = [
-            own.recall(one.question.question, explore=learning) if method in _STORES else Recall(())
+            own.recall(one.question.question, explore=learning) if variant in _STORES else Recall(())
             for own, one in zip(memories, asked, strict=True)
         ]
         turns = [[said for entry in recall.shown for said in entry.data["turns"]] for recall in recalls]
         texts = [memory.texts(recall) for recall in recalls]
-        if method == "full_context":
+        if variant == "full_context":
             turns = [list(self._latest(memory, one)) for one in asked]
             texts = [list(map(spoken, own)) for own in turns]
         replies = memory.ask([memory.asker.answer(*pair) for pair in zip(questions, texts, strict=True)])
         rows = [_row(*parts) for parts in zip(asked, replies, recalls, turns, strict=True)]
+        if not learning:
+            return rows
         citing = [
-            memory.asker.cite(row["question"], row["answer"], own) if learning and row["answer"] else []
+            memory.asker.cite(row["question"], row["answer"], own) if row["answer"] else []
             for row, own in zip(rows, texts, strict=True)
         ]
         verdicts = iter(memory.ask(list(itertools.chain(*citing))))
-        for row, calls, recall in zip(rows, citing if learning else (), recalls, strict=False):
-            memory.learn(recall, cited := memory.asker.read_citations([next(verdicts) for _ in calls], recall.shown))
+        for row, calls, recall in zip(rows, citing, recalls, strict=True):
+            cited = memory.asker.read_citations([next(verdicts) for _ in calls], recall.shown)
+            memory.learn(recall, cited)
             row["llm_calls"] += len(calls)
             for shown in row["shown"]:
                 shown["cited"] = None if cited is None else shown["id"] in cited

@@ -1,0 +1,93 @@
+"""Every built-in task, agent, frozen-model method, algorithm and signal, under the name that a config gives it."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from mmpo_jax.agents import Consolidate, Overwrite, Prune
+from mmpo_jax.algorithms import DCPO, GRPO, MMPO, MemAgent, Probe
+from mmpo_jax.algorithms.credit import Signal
+from mmpo_jax.config import Config, resolve
+from mmpo_jax.errors import UserError
+from mmpo_jax.tasks.alfworld import AlfWorld
+from mmpo_jax.tasks.database import Database
+from mmpo_jax.tasks.documents import Documents
+from mmpo_jax.tasks.hotpot import Hotpot
+from mmpo_jax.tasks.lab import Lab
+from mmpo_jax.tasks.lookup import Lookup
+from mmpo_jax.tasks.multi_qa import MultiQa
+from mmpo_jax.tasks.ruler import Ruler
+from mmpo_jax.tasks.supersede import Supersede
+from mmpo_jax.tasks.webshop import WebShop
+
+TASKS: dict[str, Any] = {
+    "hotpot": Hotpot,
+    "documents": Documents,
+    "lab": Lab,
+    "ruler": Ruler,
+    "multi_qa": MultiQa,
+    "lookup": Lookup,
+    "webshop": WebShop,
+    "supersede": Supersede,
+    "database": Database,
+    "alfworld": AlfWorld,
+}
+AGENTS: dict[str, Any] = {"overwrite": Overwrite, "prune": Prune, "consolidate": Consolidate}
+# `agent.name` names these too. They are built on this layer, so each is imported only when it is asked for.
+FROZEN_METHODS = {
+    "reflective": "mmpo_jax.methods.rmm.method:Rmm",
+    "experience": "mmpo_jax.methods.romerl.method:Romerl",
+}
+ALGORITHMS: dict[str, Any] = {"mmpo": MMPO, "grpo": GRPO, "memagent": MemAgent, "dcpo": DCPO}
+
+
+def _belief_entropy(config: Config, *, required: bool) -> Signal:
+    return functools.partial(Probe.from_config(config).measure, required=required)
+
+
+# A signal that is not `required` is only logged, so it must never fail an episode.
+SIGNALS: dict[str, Callable[..., Signal]] = {"belief_entropy": _belief_entropy}
+
+
+def task_factory(config: Config) -> Any:
+    return resolve("task.name", config.task.name, TASKS, "config", "codec")
+
+
+def algorithm_factory(config: Config) -> Any:
+    return resolve("algorithm.name", config.algorithm.name, ALGORITHMS, "config")
+
+
+def agent_factory(config: Config) -> Any:
+    """What `agent.name` names: something that makes an agent, or a frozen-model method."""
+    name = config.agent.name
+    return built_in_agent(name) or resolve("agent.name", name, AGENTS | FROZEN_METHODS, "config", optional="codec")
+
+
+def built_in_agent(name: str) -> Any:
+    """None for a user's own. So a command that only reads a run's folder never runs code that the folder names."""
+    if name in FROZEN_METHODS:
+        return pkgutil.resolve_name(FROZEN_METHODS[name])
+    return AGENTS.get(name)
+
+
+def frozen_method(config: Config) -> Any:
+    """The config's `methods.FrozenMethod` class, or None if the config trains a model."""
+    factory = agent_factory(config)
+    return factory if getattr(factory, "model_is_frozen", False) else None
+
+
+def refuse_frozen(config: Config, what: str) -> None:
+    if frozen_method(config):
+        raise UserError(f"{what} does not apply to the {config.agent.name} agent, whose model is frozen. Use train.")
+
+
+def own_attribute(component: Any, name: str) -> Any:
+    """An attribute that a function, a class or an object's class sets itself, or None.
+
+    For promises about behaviour, such as which keys it reads. An inherited one says nothing of a subclass.
+    """
+    for holder in (component, type(component)):
+        if name in getattr(holder, "__dict__", {}):
+            return getattr(component, name)
+    return None
