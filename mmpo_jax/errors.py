@@ -1,4 +1,4 @@
-"""The user's mistakes and interruptions."""
+"""Exceptions for a user's mistakes and for interrupted runs, with helpers that word their messages."""
 
 import difflib
 import importlib
@@ -7,9 +7,10 @@ from typing import Any
 
 
 class UserError(ValueError):
-    """A mistake in a config, file or command. The message names the cause, the place and the remedy.
+    """A mistake in a config, file or command.
 
-    Commands print it without a traceback and exit with status 2.
+    Raise it with one message that names the cause, the place and the remedy. Commands print that message without a
+    traceback and exit with status 2. A program can catch it as a `ValueError`.
     """
 
 
@@ -22,6 +23,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Imports an optional dependency, or raises a `UserError` that says which pip `extra` provides it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -31,6 +33,7 @@ def import_extra(module: str, extra: str) -> Any:
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists them all."""
     options = sorted(known)
-    if nearest := difflib.get_close_matches(word, options, n=1):
+    nearest = difflib.get_close_matches(word, options, n=1)
+    if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(options)}."

@@ -17,59 +17,86 @@ _NEGATIONS = {"not", "no", "never", "neither", "nor", "cannot", "non", "except",
 _FILLER = "a an the it is s in at as i you your my am are have now currently answer well live do"
 _PAST = {"from", "was", "were", "previously", "formerly"}
 _PRESENT = {"now", "currently", "is", "are"}
-_FROM_REACH = 3  # words, so that "from my notes it seems Denver" is not in the past
+# "from" marks a value as past only within this many words: "from Boston", but not "from my notes it seems Denver".
+_FROM_REACH = 3
 
 
 class _Mention(NamedTuple):
+    """A span of a reply's words that names a known value."""
+
     start: int
     end: int
-    kind: str
+    kind: str  # "current", "stale" or "other"
 
 
 def currency(
     prediction: str, current: Values, stale: Values = (), candidates: Values = ()
 ) -> Literal["correct", "stale", "ambiguous", "wrong"]:
-    """Which of the current value (or its aliases) and the stale ones a reply asserts. docs/methods.md has the rules.
+    """Judges whether a reply gives a fact's current value or an outdated one. docs/methods.md has the rules.
 
     >>> currency("I moved from Boston to Denver.", "Denver", stale=["Boston"])
     'correct'
     >>> currency("Denver, not Austin", "Denver", candidates=["Austin", "Denver"])
     'ambiguous'
+
+    Args:
+        prediction: The model's reply, in English.
+        current: The current value, or a list of its aliases. A value is a text or a number.
+        stale: The fact's earlier values.
+        candidates: Other values that the fact could have. It may include the current and stale ones.
+
+    Returns:
+        "correct" if the reply asserts the current value alone, and "ambiguous" if it also asserts a stale value or
+        mentions another candidate. Without the current value, "stale" if it asserts a stale one, and else "wrong".
     """
-    listed = {"other": candidates, "stale": stale, "current": current}  # of equal values, the later kind counts
+    listed = {"other": candidates, "stale": stale, "current": current}  # a value listed twice gets the later kind
     kinds = {spelling: kind for kind, values in listed.items() for spelling in _spellings(values)}
     said = words(prediction)
     mentions = _mentions(said, kinds)
     asserted = {mention.kind for mention in _asserted(said, mentions)}
     if "current" not in asserted:
         return "stale" if "stale" in asserted else "wrong"
-    return "ambiguous" if "stale" in asserted or any(m.kind == "other" for m in mentions) else "correct"
+    if "stale" in asserted or any(mention.kind == "other" for mention in mentions):
+        return "ambiguous"
+    return "correct"
 
 
 def only_states(prediction: str, current: Values, labels: Iterable[str] = ()) -> bool:
-    """Whether a reply is one value amid harmless words and `labels`. No list of negations is whole, so RL needs this.
+    """Whether a reply is the current value once, with nothing else but filler words and `labels`.
+
+    Training adds this stricter check, because RL would exploit any negation that `currency` does not know.
 
     >>> only_states("It is Denver.", "Denver"), only_states("Anywhere but Denver", "Denver")
     (True, False)
     """
     said = words(prediction)
-    if not (mentions := _mentions(said, dict.fromkeys(_spellings(current), "current"))):
+    mentions = _mentions(said, dict.fromkeys(_spellings(current), "current"))
+    if not mentions:
         return False
     others = {word.value for word in (*said[: mentions[0].start], *said[mentions[0].end :])}
     return others <= {*_FILLER.split(), *labels}
 
 
 def _spellings(values: Values) -> Iterator[tuple[Any, ...]]:
-    for value in [values] if isinstance(values, str | int | float) else values:
-        if spelling := tuple(word.value for word in words(str(value))):
+    """Each value as a tuple of normalised words."""
+    if isinstance(values, str | int | float):
+        values = [values]
+    for value in values:
+        spelling = tuple(word.value for word in words(str(value)))
+        if spelling:
             yield spelling
 
 
 def _mentions(said: Sequence[Word], kinds: Mapping[tuple[Any, ...], str]) -> list[_Mention]:
-    """In order. Of two that overlap the longer stays, and the current value may not be part of a joined word."""
-    found, taken = [], set[int]()
+    """Finds the known values among a reply's words, in order.
+
+    Of two overlapping matches the longer wins. The current value does not match inside a compound, as in "ex-Denver".
+    """
+    found = []
+    taken: set[int] = set()
     for length in sorted(set(map(len, kinds)), reverse=True):
-        for start, end in enumerate(range(length, len(said) + 1)):
+        for start in range(len(said) - length + 1):
+            end = start + length
             kind = kinds.get(tuple(word.value for word in said[start:end]))
             joined = any(0 < edge < len(said) and said[edge].before in _JOINS for edge in (start, end))
             if kind and taken.isdisjoint(range(start, end)) and not (joined and kind == "current"):
@@ -79,18 +106,27 @@ def _mentions(said: Sequence[Word], kinds: Mapping[tuple[Any, ...], str]) -> lis
 
 
 def _asserted(said: Sequence[Word], mentions: Sequence[_Mention]) -> Iterator[_Mention]:
-    """Only the words between mentions are read, so a value such as "No Doubt" negates nothing."""
-    negated, past = False, ""
+    """The mentions that are neither negated nor placed in the past.
+
+    Only the words between mentions are read, so a value such as "No Doubt" negates nothing.
+    """
+    negated = False
+    past = ""  # the word that put the clause in the past, if any
     for before, mention in itertools.pairwise([_Mention(0, 0, ""), *mentions]):
         gap = said[before.end : mention.start]
-        if [word.value for word in gap] not in (["and"], ["or"], ["then"]):
+        if [word.value for word in gap] not in (["and"], ["or"], ["then"]):  # "was Boston and Austin" covers both
             past = ""
         previous: Any = ""
-        for left, (value, between) in zip(itertools.count(len(gap), -1), [*gap, Word("", said[mention.start].before)]):
-            if _CLAUSE_END.search(between) or value == "but":
-                negated, past = False, past if previous in ("previously", "formerly") else ""
-            negated = negated or _negates(value) or (value == "but" and str(previous).startswith("any"))
-            if (previous, value) == ("used", "to") or (value in _PAST and (value != "from" or left <= _FROM_REACH)):
+        # The empty last word carries the punctuation just before the mention.
+        for index, (value, separator) in enumerate([*gap, Word("", said[mention.start].before)]):
+            if _CLAUSE_END.search(separator) or value == "but":
+                negated = False
+                if previous not in ("previously", "formerly"):  # "Previously, Boston" stays in the past
+                    past = ""
+            if _negates(value) or (value == "but" and str(previous).startswith("any")):
+                negated = True
+            distant_from = value == "from" and len(gap) - index > _FROM_REACH
+            if (previous, value) == ("used", "to") or (value in _PAST and not distant_from):
                 past = str(value)
             elif value in _PRESENT or (value == "to" and past in ("from", "was", "were")):
                 past = ""
@@ -104,7 +140,7 @@ def _negates(value: Any) -> bool:
 
 
 def _is_denied(after: Sequence[Word]) -> bool:
-    """As in "Denver is not it"."""
+    """Whether the words after a mention deny it, as in "Denver is not it"."""
     match [word.value for word in itertools.takewhile(lambda word: word.before == " ", after)]:
         case ["isn't" | "wasn't", *_] | ["is", "not" | "no" | "never" | "wrong" | "incorrect"] | ["no", "longer"]:
             return True

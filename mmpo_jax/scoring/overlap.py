@@ -5,18 +5,23 @@ from collections.abc import Callable, Sequence
 
 from mmpo_jax.errors import UserError, import_extra
 
-Scorer = Callable[[Sequence[str], Sequence[Sequence[str]]], list[float]]  # from replies, and the references of each
+Scorer = Callable[[Sequence[str], Sequence[Sequence[str]]], list[float]]  # (replies, references of each) -> scores
 
 
 def open_overlaps(meteor: bool, bertscore_model: str, bertscore_layers: int) -> dict[str, Scorer]:
-    scorers = {"meteor": _meteor()} if meteor else {}
-    return scorers | ({"bertscore": _bertscore(bertscore_model, bertscore_layers)} if bertscore_model else {})
+    """The requested scorers by name. An empty `bertscore_model` leaves BERTScore out."""
+    scorers = {}
+    if meteor:
+        scorers["meteor"] = _meteor()
+    if bertscore_model:
+        scorers["bertscore"] = _bertscore(bertscore_model, bertscore_layers)
+    return scorers
 
 
 def _meteor() -> Scorer:
     score = import_extra("nltk.translate.meteor_score", "overlap").meteor_score
     try:
-        score([["one"]], ["two"])
+        score([["one"]], ["two"])  # NLTK loads WordNet only on first use
     except LookupError:
         raise UserError("METEOR needs WordNet. Get it with: python -m nltk.downloader wordnet") from None
     words = re.compile(r"\w+|[^\w\s]").findall
@@ -35,9 +40,12 @@ def _bertscore(model: str, layers: int) -> Scorer:
         raise UserError(f"BERTScore cannot use {model}: {error!s:.300}. Check its name and layers.") from error
 
     def score(replies: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
-        said = [number for number, reply in enumerate(replies) if reply.strip()]
-        f1 = scorer.score([replies[n] for n in said], [list(references[n]) for n in said])[2].tolist() if said else []
-        by_number = dict(zip(said, f1, strict=True))
-        return [by_number.get(number, 0.0) for number in range(len(replies))]
+        scores = [0.0] * len(replies)  # an empty reply scores 0
+        nonempty = [index for index, reply in enumerate(replies) if reply.strip()]
+        if nonempty:
+            _, _, f1 = scorer.score([replies[i] for i in nonempty], [list(references[i]) for i in nonempty])
+            for index, value in zip(nonempty, f1.tolist(), strict=True):
+                scores[index] = value
+        return scores
 
     return score

@@ -15,11 +15,19 @@ def normalise(text: str) -> str:
 
 
 def qa_scores(prediction: str, answers: Iterable[str]) -> dict[str, float]:
-    """Exact match, token F1 and sub-EM (either string contains the other), each the best over `answers`.
+    """Scores a prediction against gold answers, after HotpotQA's normalisation of both.
 
-    An empty prediction scores 0, and a string that normalises to nothing neither wins nor gives a sub-EM.
+    Args:
+        prediction: The model's answer. An empty one scores 0.
+        answers: The accepted answers, or a single one as a string.
+
+    Returns:
+        `em` (exact match), `f1` (token F1) and `sub_em` (either string contains the other), each between 0 and 1 and
+        the best over `answers`. A string that normalises to nothing, such as "the", gives no `f1` and no `sub_em`.
     """
-    golds = [normalise(answer) for answer in ([answers] if isinstance(answers, str) else answers) if prediction.strip()]
+    if isinstance(answers, str):
+        answers = [answers]
+    golds = [normalise(answer) for answer in answers] if prediction.strip() else []
     said = normalise(prediction)
     return {
         "em": float(said in golds),
@@ -40,8 +48,9 @@ def last_boxed(text: str) -> str | None:
 
 
 def _f1(said: str, gold: str) -> float:
-    if said != gold and {said, gold} & _VERDICTS:
+    if said != gold and {said, gold} & _VERDICTS:  # HotpotQA gives no partial credit on yes/no answers
         return 0.0
-    said_words, gold_words = collections.Counter(said.split()), collections.Counter(gold.split())
+    said_words = collections.Counter(said.split())
+    gold_words = collections.Counter(gold.split())
     common = (said_words & gold_words).total()
     return 2 * common / (said_words.total() + gold_words.total()) if common else 0.0

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+# Either a number with an optional sign and currency, or a word such as "don't", "c++" or "21:56".
 _WORD = re.compile(
     rf"(?P<sign>(?<![\w+#])[-+])?[$€£¥]?(?P<number>(?>{_NUMBER}))(?![\w+#]|[.:]\d)"
     r"|(?:[^\W_]|(?<=\d)[.,:](?=\d))+(?:(?<=n)'t\b|[+#]+)?"
@@ -24,52 +25,70 @@ _SIGNS = {"minus": -1, "negative": -1}
 
 class Word(NamedTuple):
     value: str | decimal.Decimal
-    before: str  # what stands between it and the word before
+    before: str  # the spaces and punctuation since the previous word
 
 
 def words(text: str) -> list[Word]:
-    return list(_with_whole_numbers(list(_spelt(unicodedata.normalize("NFKC", text).casefold().translate(_SAME)))))
+    """The lower-case words of a text. A number, in digits or spelt out, becomes one word with a `Decimal` value."""
+    plain = unicodedata.normalize("NFKC", text).casefold().translate(_SAME)
+    tokens = list(_tokenise(plain))
+    return list(_merge_numbers(tokens))
 
 
-def _spelt(text: str) -> Iterator[Word]:
+def _tokenise(text: str) -> Iterator[Word]:
     end = 0
     for found in _WORD.finditer(text):
-        digits = found["number"] and (found["sign"] or "") + found["number"].replace(",", "")
-        value = found[0] if not digits or digits.startswith("+") else decimal.Decimal(digits)
-        yield Word(value, text[end : found.start()])
+        before = text[end : found.start()]
+        if found["number"] and found["sign"] != "+":  # "+5" stays text, and so differs from 5
+            digits = (found["sign"] or "") + found["number"].replace(",", "")
+            yield Word(decimal.Decimal(digits), before)
+        else:
+            yield Word(found[0], before)
         end = found.end()
 
 
-def _with_whole_numbers(spelt: Sequence[Word]) -> Iterator[Word]:
+def _merge_numbers(tokens: Sequence[Word]) -> Iterator[Word]:
     start = 0
-    while start < len(spelt):
-        value, end = _number(spelt, start)
-        yield Word(value, spelt[start].before) if end > start else spelt[start]
-        start = max(end, start + 1)
+    while start < len(tokens):
+        value, end = _number(tokens, start)
+        if end > start:
+            yield Word(value, tokens[start].before)
+            start = end
+        else:
+            yield tokens[start]
+            start += 1
 
 
-def _number(spelt: Sequence[Word], start: int) -> tuple[decimal.Decimal, int]:
+def _number(tokens: Sequence[Word], start: int) -> tuple[decimal.Decimal, int]:
     """The longest number from `start`, such as "two hundred and five" or "1.5 million", and where it ends."""
-    total = part = decimal.Decimal(0)
-    sign, room, end = 1, 100, start  # a further small number must be below `room`
-    for index in range(start, len(spelt)):
-        value, before = spelt[index]
+    total = decimal.Decimal(0)  # the finished thousands, millions and billions
+    part = decimal.Decimal(0)  # what has been read since
+    sign = 1
+    limit = 100  # the next number word must be below this: "twenty" can take "five", but not "twelve"
+    end = start
+    for index in range(start, len(tokens)):
+        value, before = tokens[index]
         if index > start and before not in (" ", "-"):
             break
         if index == start and value in _SIGNS:
             sign = -1
             continue
-        if value == "and" and index == end > start and room == 100:
+        if value == "and" and index == end and end > start and limit == 100:  # as in "hundred and five"
             continue
         if isinstance(value, decimal.Decimal):
             if end > start:
                 break
-            part, room = value, 0
-        elif _SMALL.get(value, room) < room:
-            part, room = part + _SMALL[value], 10 * (_SMALL[value] >= 20)
+            part = value
+            limit = 0
+        elif value in _SMALL and _SMALL[value] < limit:
+            part += _SMALL[value]
+            limit = 10 if _SMALL[value] >= 20 else 0
         elif value in _SCALES:
-            part, room = (part or 1) * _SCALES[value] + decimal.Decimal(0), 100
-            total, part = (total, part) if value == "hundred" else (total + part, decimal.Decimal(0))
+            part = (part or decimal.Decimal(1)) * _SCALES[value]
+            limit = 100
+            if value != "hundred":
+                total += part
+                part = decimal.Decimal(0)
         else:
             break
         end = index + 1
