@@ -14,35 +14,46 @@ from mmpo_jax.data.records import read_records
 
 Fields = Mapping[str, Any]
 
-_SPEAKER, _TEXT, _DATE = (
-    ("speaker", "role"),
-    ("text", "content"),
-    ("date", "datetime", "timestamp", "time", "created_at", "create_time"),
-)
+# The keys under which each field may appear, in order of preference.
+_SPEAKER = ("speaker", "role")
+_TEXT = ("text", "content")
+_DATE = ("date", "datetime", "timestamp", "time", "created_at", "create_time")
+_CONVERSATION_ID = ("conversation_id", "conversation", "chat_id", "user_id")
+
 _HAYSTACK = ("haystack_sessions", "haystack_dates", "haystack_session_ids")
 _HOURS = {"hour": 1, "day": 24, "week": 168}
 
 
 def read_conversations(path: str | os.PathLike[str]) -> Sequence[Conversation]:
-    """Every conversation of a file, or a `UserError` that names the first record that cannot be read."""
-    forms = {"haystack_sessions": _longmemeval, "conversation": _locomo, "dialog": _msc}
-    conversations, chats = list[Conversation](), dict[str, list[tuple[Fields, str]]]()
+    """Reads conversations into memory, with the questions about them. docs/data.md lists the formats.
+
+    Args:
+        path: A file, a folder, a glob or `tfds:NAME[@SPLIT]`, of LongMemEval, LoCoMo, MSC or plain chat records.
+
+    Returns:
+        The conversations in file order, with those made of plain chat records last.
+
+    Raises:
+        UserError: A file or record cannot be read. The message names the first one.
+    """
+    readers = {"haystack_sessions": _longmemeval, "conversation": _locomo, "dialog": _msc}
+    conversations: list[Conversation] = []
+    chats: dict[str, list[tuple[Fields, str]]] = {}
     for number, (place, record) in enumerate(read_records(path, (*_SPEAKER, *_TEXT, "messages"))):
         with placed(place):
             fields = _fields(record)
-            if form := next((read for key, read in forms.items() if isinstance(fields.get(key), list | dict)), None):
-                conversations.append(form(fields, str(number)))
+            keys = [key for key in readers if isinstance(fields.get(key), list | dict)]
+            if keys:
+                read = readers[keys[0]]
+                conversations.append(read(fields, str(number)))
             else:
-                name = as_text(
-                    _first(fields, ("conversation_id", "conversation", "chat_id", "user_id"), "0"),
-                    "the conversation's id",
-                )
+                name = as_text(_first(fields, _CONVERSATION_ID, "0"), "the conversation's id")
                 chats.setdefault(name, []).append((fields, place))
     return conversations + [_chat(name, records) for name, records in chats.items()]
 
 
 def _longmemeval(fields: Fields, default_id: str) -> Conversation:
-    """Its session ids tell which sessions hold the answer, and may repeat, so turns are numbered afresh."""
+    """LongMemEval's session ids reveal which sessions hold the answer, and may repeat, so turns get new ids."""
     listed, dates, names = (as_list(fields.get(key, [])) for key in _HAYSTACK)
     if len(dates) != len(listed) or len(names) not in (0, len(listed)):
         raise Malformed(f"the lists {', '.join(_HAYSTACK)} differ in length")
@@ -54,59 +65,81 @@ def _longmemeval(fields: Fields, default_id: str) -> Conversation:
         if str(_fields(raw).get("has_answer")).lower() in ("true", "1", "yes")
     ]
     answering = as_list(fields.get("answer_session_ids", []))
-    whole = [turn.id for name, own in zip(names, sessions, strict=False) if name in answering for turn in own.turns]
+    answer_sessions = [session for name, session in zip(names, sessions, strict=False) if name in answering]
+    evidence = marked or [turn.id for session in answer_sessions for turn in session.turns]
     name = as_text(fields.get("question_id", default_id), "the id")
-    return _sorted(name, sessions, [_question(fields, name, marked or whole, answerable=not name.endswith("_abs"))])
+    question = _question(fields, name, evidence, answerable=not name.endswith("_abs"))
+    return _sorted(name, sessions, [question])
 
 
 def _locomo(fields: Fields, default_id: str) -> Conversation:
-    parts, name = _fields(fields["conversation"]), as_text(fields.get("sample_id", default_id), "the id")
-    numbers = sorted(int(found[1]) for key in parts if (found := re.fullmatch(r"session_([1-9]\d*)", key)))
+    parts = _fields(fields["conversation"])
+    name = as_text(fields.get("sample_id", default_id), "the id")
+    numbers = sorted(int(key.removeprefix("session_")) for key in parts if re.fullmatch(r"session_[1-9]\d*", key))
     sessions = [_session(parts.get(f"session_{n}_date_time"), parts[f"session_{n}"], n) for n in numbers]
-    known, questions = {turn.id for session in sessions for turn in session.turns}, []
+    known = {turn.id for session in sessions for turn in session.turns}
+    questions = []
     for number, asked in enumerate(map(_fields, as_list(fields.get("qa", [])))):
+        # The release misspells some evidence, and sometimes puts several ids in one string.
         cited = re.findall(r"D:?(\d+):(\d+)", " ".join(map(str, as_list(asked.get("evidence", [])))))
         ids = (f"D{int(session)}:{int(turn)}" for session, turn in cited)
-        questions.append(_question(asked, f"{name}-{number}", filter(known.__contains__, ids)))
+        questions.append(_question(asked, f"{name}-{number}", [turn for turn in ids if turn in known]))
     return _sorted(name, sessions, questions)
 
 
 def _msc(fields: Fields, default_id: str) -> Conversation:
-    """It has only the pause after each earlier session, so the first is dated at the epoch."""
-    date, sessions = EPOCH, []
-    for number, part in enumerate([*map(_fields, as_list(fields.get("previous_dialogs", []))), fields], 1):
-        turns = zip(itertools.cycle(("Speaker 1", "Speaker 2")), map(_fields, as_list(part.get("dialog", []))))
-        sessions.append(_session(date, [{"speaker": speaker, **turn} for speaker, turn in turns], number))
-        count, unit = as_text(part.get("time_num", 0), "time_num").strip(), str(part.get("time_unit", "hours"))
-        if not (re.fullmatch(r"\d{1,4}", count) and (hours := _HOURS.get(unit.strip().lower().removesuffix("s")))):
-            raise Malformed(f"the pause {count} {unit} is not a number of hours, days or weeks")
-        date += datetime.timedelta(hours=int(count) * hours)
+    """MSC has no dates, only the pause after each session, so the first session is dated 1970-01-01."""
+    earlier = [_fields(part) for part in as_list(fields.get("previous_dialogs", []))]
+    date = EPOCH
+    sessions = []
+    for number, part in enumerate([*earlier, fields], 1):
+        speakers = itertools.cycle(("Speaker 1", "Speaker 2"))
+        turns = [{"speaker": next(speakers), **_fields(turn)} for turn in as_list(part.get("dialog", []))]
+        sessions.append(_session(date, turns, number))
+        date += _pause(part)
     return _sorted(default_id, sessions, [])
+
+
+def _pause(session: Fields) -> datetime.timedelta:
+    count = as_text(session.get("time_num", 0), "time_num").strip()
+    unit = str(session.get("time_unit", "hours"))
+    hours = _HOURS.get(unit.strip().lower().removesuffix("s"))
+    if hours is None or not re.fullmatch(r"\d{1,4}", count):
+        raise Malformed(f"the pause {count} {unit} is not a number of hours, days or weeks")
+    return datetime.timedelta(hours=int(count) * hours)
 
 
 def _chat(name: str, records: Sequence[tuple[Fields, str]]) -> Conversation:
     """A record is a session, a question or a message. Messages that name no session form one for each day."""
-    date, questions = EPOCH, list[Question]()
+    date = EPOCH
+    questions: list[Question] = []
+    # For each session: its number, its date, and its turns with their times.
     by_session: dict[str, tuple[int, datetime.datetime, list[tuple[datetime.datetime, Utterance]]]] = {}
     for fields, place in records:
         with placed(place):
             if "question" in fields:
                 cited = (as_text(item, "the evidence") for item in as_list(as_structure(fields.get("evidence", []))))
                 questions.append(_question(fields, f"{name}-{len(questions)}", cited))
-                if not ("messages" in fields or (fields.keys() & _SPEAKER and fields.keys() & _TEXT)):
+                is_message = fields.keys() & _SPEAKER and fields.keys() & _TEXT
+                if not is_message and "messages" not in fields:
                     continue
-            messages = list(map(_fields, as_list(as_structure(fields.get("messages", dict(fields))))))
-            date = said_at = read_date(_first(fields, _DATE, _first(messages[0], _DATE, date) if messages else date))
-            named = _first(fields, ("session_id", "session"), place if "messages" in fields else date.date())
-            number, _, turns = by_session.setdefault(str(named), (len(by_session) + 1, date, []))
+            messages = [_fields(message) for message in as_list(as_structure(fields.get("messages", dict(fields))))]
+            # A record with no date takes its first message's, or else the previous record's.
+            default_date = _first(messages[0], _DATE, date) if messages else date
+            date = read_date(_first(fields, _DATE, default_date))
+            session = _first(fields, ("session_id", "session"), place if "messages" in fields else date.date())
+            number, _, turns = by_session.setdefault(str(session), (len(by_session) + 1, date, []))
+            said_at = date
             for message in messages:
                 said_at = read_date(_first(message, _DATE, said_at))
                 turns.append((said_at, _utterance(message, f"D{number}:{len(turns) + 1}")))
-    sessions = [
-        Session(min([date, *(at for at, _ in turns)]), tuple(turn for _, turn in sorted(turns, key=lambda t: t[0])))
-        for _, date, turns in by_session.values()
-    ]
-    with placed(records[0][1]):
+    sessions = []
+    for _, date, turns in by_session.values():
+        turns.sort(key=lambda timed: timed[0])
+        start = min([date, *(said_at for said_at, _ in turns)])
+        sessions.append(Session(start, tuple(turn for _, turn in turns)))
+    _, first_place = records[0]
+    with placed(first_place):
         return _sorted(name, sessions, questions)
 
 
@@ -123,31 +156,35 @@ def _session(date: Any, turns: Any, number: int) -> Session:
 
 def _utterance(turn: Any, default_id: str) -> Utterance:
     fields = _fields(turn)
-    speaker, text = _first(fields, _SPEAKER, None), _first(fields, _TEXT, "" if "tool_calls" in fields else None)
+    speaker = _first(fields, _SPEAKER, None)
+    text = _first(fields, _TEXT, "" if "tool_calls" in fields else None)
     if speaker is None or text is None:
         raise Malformed(f"the message {turn!r:.60} lacks a role (or speaker) or a content (or text)")
     parts = _text_parts(text)
-    parts += [f"[photo: {fields['blip_caption']}]"] if fields.get("blip_caption") else []
+    if fields.get("blip_caption"):
+        parts.append(f"[photo: {fields['blip_caption']}]")
     text = " ".join(filter(None, (as_text(part, "a message").strip() for part in parts)))
     return Utterance(str(fields.get("dia_id", default_id)).strip(), as_text(speaker, "a speaker").strip(), text)
 
 
 def _text_parts(content: Any) -> list[Any]:
-    """A part with no text, such as an image, gives none."""
-    inner = (
-        _first(_fields(part), (*_TEXT, "parts"), []) if isinstance(part, dict) else None for part in as_list(content)
-    )
-    return [
-        text
-        for part, own in zip(as_list(content), inner, strict=True)
-        for text in ([part] if own is None else _text_parts(own))
-    ]
+    """The texts in a message's content, which may be nested parts. Parts with no text, such as images, are skipped."""
+    texts = []
+    for part in as_list(content):
+        if isinstance(part, dict):
+            texts += _text_parts(_first(_fields(part), (*_TEXT, "parts"), []))
+        else:
+            texts.append(part)
+    return texts
 
 
 def _question(fields: Fields, name: str, evidence: Iterable[str], *, answerable: bool = True) -> Question:
-    if not (question := as_text(fields.get("question", ""), "the question").strip()):
+    question = as_text(fields.get("question", ""), "the question").strip()
+    if not question:
         raise Malformed(f"the question {name} has no text")
-    golds, date = read_answers(fields), _first(fields, ("question_date", *_DATE), None)
+    golds = read_answers(fields)
+    date = _first(fields, ("question_date", *_DATE), None)
+    # "25 minutes (or 25:00)" is two answers.
     aliases = (alias.strip() for gold in golds for alias in re.split(r"\(or (.*)\)\.?$", gold))
     kept = ("adversarial_answer",) if answerable else ("answer",)
     return Question(

@@ -14,7 +14,8 @@ def read_corpus(path: str | os.PathLike[str]) -> list[Document]:
         with placed(place):
             fields = named_fields(record, ("contents", "text", "title"))
             if "text" in fields:
-                title, text = as_text(fields.get("title", ""), "the title"), as_text(fields["text"], "the text")
+                title = as_text(fields.get("title", ""), "the title")
+                text = as_text(fields["text"], "the text")
                 documents.append(Document(title.strip(), text.strip()))
             elif "contents" in fields:
                 documents.append(titled(as_text(fields["contents"], "the contents")))
@@ -24,5 +25,6 @@ def read_corpus(path: str | os.PathLike[str]) -> list[Document]:
 
 
 def titled(contents: str) -> Document:
+    """A document whose title is the first line of `contents`. A single line is text with no title."""
     title, _, text = contents.strip().partition("\n")
     return Document(title.strip().strip('"'), text.strip()) if text else Document("", title)

@@ -10,30 +10,26 @@ from mmpo_jax.data.fields import plain_key
 from mmpo_jax.errors import UserError
 
 _DELIMITERS = ",\t;|"
-_TITLE_LINES, _HEADER_CHARACTERS, _NAME_CHARACTERS = 50, 10_000, 100
+_TITLE_LINES = 50  # lines that are searched for the header
+_HEADER_CHARACTERS = 10_000  # how much of each of those lines is read
+_NAME_CHARACTERS = 100  # how much of a cell is compared with a column's name
 
 
 def read_table(blocks: Iterator[str], path: str, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row after its line number, without its empty cells. The header is the first line with a `column`."""
+    """Yields each row's line number and its non-empty cells by column. The header must name one of `columns`."""
     csv.field_size_limit(limits.CHARACTERS)
     lines = _lines(blocks, path)
     head = list(itertools.islice(lines, _TITLE_LINES))
-    counts = {(number, mark): _named(text, mark, columns) for number, text in enumerate(head) for mark in _DELIMITERS}
-    if not any(named for named, _ in counts.values()):
-        wanted = f", or a table with a header that names one of: {', '.join(columns)}" * bool(columns)
-        raise UserError(f"{path} is not JSON, JSON Lines or parquet{wanted}. Check its first lines.")
-    # A title may be a single word such as "Question", so a line with several cells comes first.
-    above, delimiter = max(
-        (tried for tried in counts if counts[tried][0]),
-        key=lambda tried: (counts[tried][1] > 1, -tried[0], counts[tried]),
-    )
+    above, delimiter = _find_header(head, path, columns)
     rows = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
     line = above + 1
     try:
-        header = _header(first := next(rows), path)
+        first = next(rows)
+        header = _header(first, path)
         line = above + rows.line_num + 1
         for row in rows:
-            if any(map(str.strip, row)) and not _repeats(row, first, columns, place := f"{path}, line {line}"):
+            place = f"{path}, line {line}"
+            if any(map(str.strip, row)) and not _repeats(row, first, columns, place):
                 _check_width(row, first, place)
                 if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
                     raise csv.Error("it runs on into the next rows")
@@ -47,15 +43,35 @@ def read_table(blocks: Iterator[str], path: str, columns: Collection[str]) -> It
         ) from None
 
 
+def _find_header(head: Sequence[str], path: str, columns: Collection[str]) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
+    ranks = {}
+    for number, text in enumerate(head):
+        for delimiter in _DELIMITERS:
+            named, filled = _named(text, delimiter, columns)
+            if named:
+                # A title may be one word such as "Question", so prefer a line with several cells, then the earliest.
+                ranks[number, delimiter] = (filled > 1, -number, named, filled)
+    if not ranks:
+        wanted = f", or a table with a header that names one of: {', '.join(columns)}" if columns else ""
+        raise UserError(f"{path} is not JSON, JSON Lines or parquet{wanted}. Check its first lines.")
+    return max(ranks, key=lambda candidate: ranks[candidate])
+
+
 def _lines(blocks: Iterator[str], path: str) -> Iterator[str]:
-    held, size, number = list[str](), 0, 1
+    held: list[str] = []  # the pieces of a line that spans blocks
+    size = 0
+    number = 1
     for block in blocks:
         *whole, rest = block.split("\n")
         for end in whole:
             yield "".join([*held, end, "\n"]).lstrip("\ufeff")
-            held, size, number = [], 0, number + 1
+            held = []
+            size = 0
+            number += 1
         held.append(rest)
-        if (size := size + len(rest)) > limits.CHARACTERS:
+        size += len(rest)
+        if size > limits.CHARACTERS:
             raise limits.too_large(f"{path}, line {number}")
     yield "".join(held).removesuffix("\x1a")
 
@@ -68,13 +84,14 @@ def _named(line: str, delimiter: str, columns: Collection[str]) -> tuple[int, in
 
 def _header(cells: Sequence[str], path: str) -> list[str]:
     names = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
-    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
-        raise UserError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise UserError(f"{path} has two columns named {name!r}. Rename one.")
     return names
 
 
 def _repeats(row: Sequence[str], header: Sequence[str], columns: Collection[str], place: str) -> bool:
-    """Joined files repeat their header."""
+    """Whether the row is the header again, as in concatenated files. A different header is an error."""
     names = [plain_key(cell[:_NAME_CHARACTERS]) for cell in row]
     if names == [plain_key(cell[:_NAME_CHARACTERS]) for cell in header]:
         return True

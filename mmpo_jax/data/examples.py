@@ -15,36 +15,53 @@ from typing import Any
 
 from mmpo_jax.errors import UserError
 
-_IN_MEMORY = 1 << 24  # bytes
+_IN_MEMORY = 1 << 24  # bytes of examples that `spool` holds before it moves them to disk
 
 
 @dataclasses.dataclass(frozen=True)
 class Document:
+    """A passage that a question may need: its `title`, which is empty if it has none, and its `text`."""
+
     title: str
     text: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Example:
+    """A question with its answers and documents.
+
+    Attributes:
+        id: The record's id, or its index if it has none.
+        question: The question's text.
+        answers: Every accepted answer. Empty if the record gives none.
+        documents: The passages that come with the question, distractors included.
+        supporting: The sentences of the documents that the answer rests on, if the data marks them.
+        extra: The record's other columns.
+    """
+
     id: str
     question: str
     answers: tuple[str, ...]
     documents: tuple[Document, ...]
-    supporting: tuple[str, ...] = ()  # sentences of the documents that the answer rests on
-    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the record's other columns
+    supporting: tuple[str, ...] = ()
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Examples(Sequence[Example]):
-    """Reads each as it is used, and otherwise behaves as a tuple."""
+    """A lazy sequence that loads each example on access, and otherwise behaves like a tuple."""
 
     def __init__(self, read: Callable[[int], Example], indices: range) -> None:
-        self._read, self._indices = read, indices
+        self._read = read
+        self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
-        return Examples(self._read, chosen) if isinstance(chosen := self._indices[index], range) else self._read(chosen)
+        chosen = self._indices[index]
+        if isinstance(chosen, range):
+            return Examples(self._read, chosen)
+        return self._read(chosen)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and len(self) == len(other) and all(map(operator.eq, self, other))
@@ -60,8 +77,13 @@ class Examples(Sequence[Example]):
 
 
 def spool(examples: Iterable[Example]) -> Examples:
-    """Keeps all but a small set in a temporary file that has no name, and that goes with the result."""
-    file, ends, lock = tempfile.SpooledTemporaryFile(_IN_MEMORY), array.array("q", [0]), threading.Lock()  # noqa: SIM115
+    """Stores examples for random access: in memory if they are few, and else in a temporary file.
+
+    The file is deleted when the result is garbage-collected.
+    """
+    file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+    ends = array.array("q", [0])  # example i is the bytes from ends[i] to ends[i + 1]
+    lock = threading.Lock()
 
     def read(index: int) -> Example:
         with lock:
@@ -71,7 +93,8 @@ def spool(examples: Iterable[Example]) -> Examples:
     weakref.finalize(read, file.close)
     try:
         for example in examples:
-            ends.append(ends[-1] + file.write(pickle.dumps(example)))
+            size = file.write(pickle.dumps(example))
+            ends.append(ends[-1] + size)
         file.flush()
     except OSError as error:
         raise UserError(f"Cannot keep the examples in {tempfile.gettempdir()}: {error}. Set TMPDIR.") from error

@@ -16,16 +16,19 @@ from mmpo_jax.errors import UserError
 
 ANSWER_KEYS = ("answer", "answers", "golden_answers", "answer_aliases")
 
+# The start of a list or an object, in JSON or Python.
 _STRUCTURE = re.compile(r"\s*(?:\[\s*[\[\]{\"'\d-]|\{\s*[\"'])")
+# A quoted string, and the whitespace after it if another string follows with no comma.
 _STRING = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(\s+(?=["']))?""")
 
 
 class Malformed(Exception):
-    """What is wrong with a record. Its reader adds the place."""
+    """What is wrong with a record. `placed` adds the record's location."""
 
 
 @contextlib.contextmanager
 def placed(place: str) -> Iterator[None]:
+    """Turns a `Malformed` raised inside it into a `UserError` that starts with `place`, such as "a.json, record 3"."""
     try:
         yield
     except Malformed as error:
@@ -34,19 +37,28 @@ def placed(place: str) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1024)
 def plain_key(key: str) -> str:
-    """A key as the readers spell it, whatever its letter case and spacing."""
+    """Normalises a key to lower case with underscores, so that "Supporting Facts" is "supporting_facts"."""
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 def named_fields(record: Mapping[str, Any], used: Collection[str]) -> dict[str, Any]:
-    """The fields that have a value. Of the `used` keys, two spellings must agree."""
+    """The record with normalised keys, and without its null and NaN values.
+
+    If two keys normalise alike, the first wins. For a key in `used`, their values must be equal.
+    """
     fields: dict[str, Any] = {}
     for key, value in record.items():
-        if value is None or (isinstance(value, float) and math.isnan(value)):
+        if _is_missing(value):
             continue
-        if fields.setdefault(plain_key(key), value) != value and plain_key(key) in used:
-            raise Malformed(f"it gives {plain_key(key)} twice, with different values")
+        name = plain_key(key)
+        fields.setdefault(name, value)
+        if fields[name] != value and name in used:
+            raise Malformed(f"it gives {name} twice, with different values")
     return fields
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -54,19 +66,24 @@ def as_list(value: Any) -> list[Any]:
 
 
 def read_answers(fields: Mapping[str, Any]) -> list[str]:
-    """Under `answer`, only a list of quoted texts is taken for one: "[1, 2]" may be the answer itself."""
+    """The distinct, non-empty answers under all of `ANSWER_KEYS`."""
     answers = []
     for key in ANSWER_KEYS:
-        given, listed = fields.get(key, []), as_structure(fields.get(key, []))
-        quoted = isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed)
-        for item in as_rows(listed if key != "answer" or quoted else given):
-            item = named_fields(item, ()).get("text", item) if isinstance(item, dict) else item
-            answers += [as_text(item, "an answer").strip() for item in named_fields({key: item}, ()).values()]
+        given = fields.get(key, [])
+        parsed = as_structure(given)
+        is_list_of_texts = isinstance(parsed, list) and parsed and all(isinstance(item, str) for item in parsed)
+        if key == "answer" and not is_list_of_texts:
+            parsed = given  # a text such as "[1, 2]" may be the answer itself
+        for item in as_rows(parsed):
+            if isinstance(item, dict):
+                item = named_fields(item, ()).get("text", item)
+            if not _is_missing(item):
+                answers.append(as_text(item, "an answer").strip())
     return list(dict.fromkeys(filter(None, answers)))
 
 
 def as_rows(value: Any) -> list[Any]:
-    """A list's entries. The Hub stores a list of objects as an object of lists."""
+    """Like `as_list`, but an object of lists, as the Hugging Face Hub stores rows, becomes a list of objects."""
     if not (isinstance(value, dict) and all(isinstance(column, list) for column in value.values())):
         return as_list(value)
     if len({len(column) for column in value.values()}) > 1:
@@ -75,7 +92,7 @@ def as_rows(value: Any) -> list[Any]:
 
 
 def as_structure(value: Any) -> Any:
-    """The list or object that a text spells in JSON or Python, as a table's cell does. Anything else as it is."""
+    """Parses a text that holds a JSON or Python list or object, as a CSV cell may. Any other value is unchanged."""
     if isinstance(value, str) and _STRUCTURE.match(value) and value.rstrip().endswith(("]", "}")):
         for parse in (json.loads, _literal):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -84,11 +101,14 @@ def as_structure(value: Any) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """NumPy prints strings with no comma between them, and Python would join them."""
-    return json.loads(json.dumps(ast.literal_eval(_STRING.sub(lambda found: found[1] + "," * bool(found[2]), text))))
+    """Parses a Python literal into JSON's types."""
+    # NumPy prints arrays as ['a' 'b'], which Python would read as ['ab'], so add the commas.
+    with_commas = _STRING.sub(lambda found: found[1] + "," if found[2] else found[1], text)
+    return json.loads(json.dumps(ast.literal_eval(with_commas)))
 
 
 def as_text(value: Any, what: str) -> str:
+    """A scalar as text: True is "yes", and 1969.0 is "1969". `what` names the value in the error for anything else."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float) and value.is_integer():

@@ -18,20 +18,23 @@ def generate(split: str, count: int) -> list[Example]:
 
 def _example(split: str, index: int) -> Example:
     rng = np.random.default_rng([_SPLITS[split], index])
-    (question, answer, documents, supporting), (_, _, distractors, _) = _chain(rng, split), _chain(rng, split)
+    question, answer, documents, supporting = _chain(rng, split)
+    _, _, distractors, _ = _chain(rng, split)
     return Example(f"generated-{split}-{index}", question, (answer,), documents + distractors, supporting)
 
 
 def _chain(rng: np.random.Generator, split: str) -> tuple[str, str, tuple[Document, ...], tuple[str, ...]]:
+    """A question, its answer, its two documents and its two supporting sentences."""
     work, first, last = ("".join(rng.choice(_SYLLABLES, size)).title() for size in (2, 2, 3))
-    work += str(rng.choice(_SYLLABLES[_SPLITS[split] :: 2]))  # no title stands in both splits
-    person, (kind, made, maker) = f"{first} {last}", _WORKS[rng.integers(len(_WORKS))]
-    city, hobby, year = str(rng.choice(_CITIES)), str(rng.choice(_HOBBIES)), rng.integers(1900, 2000)
-    link, born, plays = (
-        f"The {kind} {work} was {made} by {person}.",
-        f"{person} was born in {city}.",
-        f"{person} plays {hobby}.",
-    )
+    work += str(rng.choice(_SYLLABLES[_SPLITS[split] :: 2]))  # each split has its own endings, so they share no title
+    person = f"{first} {last}"
+    kind, made, maker = _WORKS[rng.integers(len(_WORKS))]
+    city = str(rng.choice(_CITIES))
+    hobby = str(rng.choice(_HOBBIES))
+    year = rng.integers(1900, 2000)
+    link = f"The {kind} {work} was {made} by {person}."
+    born = f"{person} was born in {city}."
+    plays = f"{person} plays {hobby}."
     documents = Document(work, f"{link} It came out in {year}."), Document(person, f"{born} {plays}")
     if rng.random() < 0.5:
         return f"Where was the {maker} of {work} born?", city, documents, (link, born)

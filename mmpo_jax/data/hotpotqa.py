@@ -47,7 +47,8 @@ class MmpoHotpotQa(tfds.core.GeneratorBasedBuilder):
         return {split: self._generate_examples(split, files) for split, files in self.shards.items()}
 
     def _generate_examples(self, split: str, files: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-        count, hashes = 0, []
+        count = 0
+        hashes = []
         for examples in map(read_qa, files):
             hashes.append(fingerprint(examples))
             for example in examples:
@@ -57,10 +58,17 @@ class MmpoHotpotQa(tfds.core.GeneratorBasedBuilder):
 
 
 class Prepared(Examples):
+    """One split of the prepared data set, read from disk on access."""
+
     def __init__(self, builder: MmpoHotpotQa, split: str) -> None:
         self.fingerprint: str = builder.info.metadata[split]
         source = builder.as_data_source(split)
-        super().__init__(functools.lru_cache(8192)(lambda index: _from_features(source[index])), range(len(source)))
+
+        @functools.lru_cache(8192)
+        def read(index: int) -> Example:
+            return _from_features(source[index])
+
+        super().__init__(read, range(len(source)))
 
 
 def load_hotpotqa(split: str) -> Prepared:
@@ -68,7 +76,7 @@ def load_hotpotqa(split: str) -> Prepared:
     folder = pathlib.Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
     try:
         with filelock.FileLock(folder / "mmpo_hotpot_qa.lock"):
-            # Asking a builder that is not prepared logs a warning, which would stand before the note that explains.
+            # Download first: an unprepared builder logs a warning, which would obscure our message if the Hub is down.
             known = any(folder.glob("mmpo_hotpot_qa/*/dataset_info.json"))
             shards = {} if known else _download()
             builder = MmpoHotpotQa(data_dir=folder, file_format="array_record")

@@ -16,9 +16,10 @@ def read_tfds(spec: str) -> Iterator[Any]:
         source = tfds.data_source(name, split=split or "train")
         for index in range(len(source)):
             yield _plain(source[index])
-    except Exception as error:  # a builder runs code of its own
+    except Exception as error:  # a data set's builder can raise anything
         remedy = "Its nested features need: pip install tensorflow" if "tensorflow'" in str(error) else "Check its name"
-        cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else '':.300}"
+        lines = str(error).strip().splitlines() or [""]
+        cause = f"{type(error).__name__}: {lines[0]:.300}"
         raise UserError(f"Cannot read tfds:{spec} ({cause}). {remedy}, split and TFDS_DATA_DIR.") from error
 
 

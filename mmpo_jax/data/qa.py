@@ -33,9 +33,17 @@ _COLUMNS = ("question", "input", "prompt", "answer", "answers", "context")
 
 
 def read_qa(path: str | os.PathLike[str], *, paragraphs: str | os.PathLike[str] = "") -> Sequence[Example]:
-    """Every record of a file, folder, glob or `tfds:NAME`, or a `UserError` that names the first that cannot be read.
+    """Reads questions with their answers and documents. docs/data.md lists the formats.
 
-    `paragraphs` names HotpotQA's dev split, for those of MemAgent's files that only point at its paragraphs.
+    Args:
+        path: A file, a folder, a glob or `tfds:NAME[@SPLIT]`. Files are JSON, JSON Lines, parquet, CSV or TSV.
+        paragraphs: HotpotQA's dev split. Needed only for MemAgent's files that hold indices of its paragraphs.
+
+    Returns:
+        The examples in file order. A large set is kept in a temporary file, and each example is loaded on access.
+
+    Raises:
+        UserError: A file or record cannot be read, or there are no questions. The message names the first fault.
     """
     pool = functools.cache(lambda: _pool(paragraphs))
 
@@ -54,19 +62,21 @@ def read_qa(path: str | os.PathLike[str], *, paragraphs: str | os.PathLike[str] 
 
 
 def _pool(path: str | os.PathLike[str]) -> list[str]:
-    """Sorted and without repeats, as MemAgent numbers them."""
+    """The distinct paragraphs of a HotpotQA file, sorted, which is the order that MemAgent's indices refer to."""
     if not path:
         raise Malformed("its context points at the paragraphs of HotpotQA's dev split. Name that file in task.corpus")
-    texts = set[str]()
+    texts: set[str] = set()
     for place, record in read_records(path, _COLUMNS):
         with placed(place):
-            texts |= {f"{title}\n{''.join(body)}" for title, body, _ in _paragraphs(_fields(record).get("context", []))}
+            for title, sentences, _ in _paragraphs(_fields(record).get("context", [])):
+                texts.add(f"{title}\n{''.join(sentences)}")
     return sorted(texts)
 
 
 def _example(record: Mapping[str, Any], default_id: str) -> Example:
     fields = _fields(record)
-    if not (question := as_text(fields.get("question", ""), "the question").strip()):
+    question = as_text(fields.get("question", ""), "the question").strip()
+    if not question:
         raise Malformed(f"it has no question (its keys are {', '.join(record)})")
     listed = [fields[key] for key in _DOCUMENT_KEYS if key in fields]
     if len(listed) > 1:
@@ -95,12 +105,12 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _paragraphs(context: Any) -> list[Paragraph]:
-    """Text that spells a list of documents is that list. Any other text is one document."""
+    """The paragraphs of a context. A string is one paragraph, unless it parses as a list of them."""
     if isinstance(context, str):
         with contextlib.suppress(Malformed):
-            spelt = as_structure(context)
-            if isinstance(spelt, list) or (isinstance(spelt, dict) and isinstance(spelt.get("title"), list)):
-                return list(map(_paragraph, as_rows(spelt)))
+            parsed = as_structure(context)
+            if isinstance(parsed, list) or (isinstance(parsed, dict) and isinstance(parsed.get("title"), list)):
+                return list(map(_paragraph, as_rows(parsed)))
     return list(map(_paragraph, as_rows(context)))
 
 
@@ -111,7 +121,8 @@ def _paragraph(entry: Any) -> Paragraph:
         case [title, body]:
             marked = False
         case ({"sentences": body} | {"paragraph_text": body} | {"text": body} | {"content": body}) as fields:
-            title, marked = fields.get("title", ""), str(fields.get("is_supporting")).lower() in ("true", "1")
+            title = fields.get("title", "")
+            marked = str(fields.get("is_supporting")).lower() in ("true", "1")
         case _:
             raise Malformed(f"the document {entry!r:.60} is not text, [title, sentences] or {{title, text}}")
     title, *sentences = (
@@ -128,8 +139,10 @@ def _fact(entry: Any) -> tuple[str, int]:
 
 
 def _join(sentences: Sequence[str]) -> str:
-    """HotpotQA's later sentences usually bring their own leading space; other files' do not."""
+    """Joins sentences, with a space where there is none. Most of HotpotQA's already start with one."""
     pieces: list[str] = []
     for sentence in filter(None, sentences):
-        pieces.append(sentence if sentence[0].isspace() or not pieces or pieces[-1][-1].isspace() else f" {sentence}")
+        if pieces and not pieces[-1][-1].isspace() and not sentence[0].isspace():
+            pieces.append(" ")
+        pieces.append(sentence)
     return "".join(pieces).strip()

@@ -13,19 +13,16 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z\"])")
 
 
 def plain_records(record: Mapping[str, Any], pool: Callable[[], Sequence[str]]) -> Iterator[Record]:
-    """`pool` gives the paragraphs that MemAgent's longest contexts point at."""
-    keys = {plain_key(key): key for key, value in record.items() if value is not None}
-    fields = {key: record[spelt] for key, spelt in keys.items()}
+    """Yields a plain record for each question in `record`.
 
-    def rewritten(*taken: str, **given: Any) -> Record:
-        return {key: value for key, value in record.items() if plain_key(key) not in (*taken, *given)} | given
-
+    `pool()` loads the paragraphs that MemAgent's longest files refer to by index.
+    """
+    fields = {plain_key(key): value for key, value in record.items() if value is not None}
     if fields.get("qas") == []:
         return
-    if "question" not in fields and (
-        inner := next((key for key in ("data", "qas", "paragraphs") if fields.get(key)), "")
-    ):
-        # SQuAD nests questions in paragraphs, and those in articles.
+    # SQuAD nests questions in paragraphs, and those in articles.
+    inner = next((key for key in ("data", "qas", "paragraphs") if fields.get(key)), None)
+    if inner and "question" not in fields:
         shared = {key: fields[key] for key in ("title", "context") if key in fields}
         for number, part in enumerate(as_rows(fields[inner]), 1):
             try:
@@ -35,31 +32,49 @@ def plain_records(record: Mapping[str, Any], pool: Callable[[], Sequence[str]]) 
             except Malformed as error:
                 raise Malformed(f"item {number} of {inner}: {error}") from None
         return
+
+    # MemAgent has the question under `prompt` or `input`, and may have the answers under `reward_model`.
     if "question" not in fields and "prompt" in fields:
-        said = [_object(one) or {"content": one} for one in as_list(as_structure(fields["prompt"]))]
-        asked = [one.get("content") for one in said if str(one.get("role", "user")).lower() == "user"]
-        record = rewritten("prompt", question=asked[-1] if asked else None)
+        messages = [_object(one) or {"content": one} for one in as_list(as_structure(fields["prompt"]))]
+        asked = [one.get("content") for one in messages if str(one.get("role", "user")).lower() == "user"]
+        record = _rewrite(record, "prompt", question=asked[-1] if asked else None)
     elif "question" not in fields and "input" in fields:
-        record = rewritten("input", question=fields["input"])
-    if "ground_truth" in (grading := _object(fields.get("reward_model"))):
-        record = rewritten("reward_model", golden_answers=grading["ground_truth"])
-    if "context" not in fields and "context" in (metadata := _object(fields.get("metadata"))):
-        lifted = {key: metadata.pop(key) for key in ("context", "supporting_facts") if key in metadata}
-        record = rewritten(metadata=metadata, **lifted)
+        record = _rewrite(record, "input", question=fields["input"])
+    grading = _object(fields.get("reward_model"))
+    if "ground_truth" in grading:
+        record = _rewrite(record, "reward_model", golden_answers=grading["ground_truth"])
+
+    # FlashRAG has the documents under `metadata`.
+    if "context" not in fields:
+        metadata = _object(fields.get("metadata"))
+        if "context" in metadata:
+            lifted = {key: metadata.pop(key) for key in ("context", "supporting_facts") if key in metadata}
+            record = _rewrite(record, metadata=metadata, **lifted)
+
+    # A context may be MemAgent's paragraph indices, MemAgent's numbered documents, or SQuAD's paragraph.
     context = fields.get("context")
     if "num_docs" in fields and isinstance(context, list) and context and all(type(n) is int for n in context):
         if not all(0 <= number < len(pool()) for number in context):
             raise Malformed(f"its context points beyond the {len(pool())} paragraphs of the file that was named")
-        record = rewritten(context=[_titled(pool()[number]) for number in context])
-    elif isinstance(context, str) and (documents := _numbered(context)):
-        record = rewritten(context=documents)
-    elif isinstance(context, str) and ("title" in fields or _starts(fields)):
-        record = rewritten("title", **_squad(fields.get("title", ""), context, _starts(fields)))
+        record = _rewrite(record, context=[_titled(pool()[number]) for number in context])
+    elif isinstance(context, str):
+        documents = _numbered(context)
+        if documents:
+            record = _rewrite(record, context=documents)
+        elif "title" in fields or _starts(fields):
+            record = _rewrite(record, "title", **_squad(fields.get("title", ""), context, _starts(fields)))
     yield dict(record)
 
 
+def _rewrite(record: Mapping[str, Any], *dropped: str, **added: Any) -> Record:
+    """A copy without the `dropped` keys and with the `added` ones, which replace any other spelling of them."""
+    kept = {key: value for key, value in record.items() if plain_key(key) not in (*dropped, *added)}
+    return kept | added
+
+
 def _object(value: Any) -> Record:
-    return named_fields(value, ()) if isinstance(value := as_structure(value), dict) else {}
+    value = as_structure(value)
+    return named_fields(value, ()) if isinstance(value, dict) else {}
 
 
 def _titled(text: str) -> Record:
@@ -68,10 +83,13 @@ def _titled(text: str) -> Record:
 
 
 def _numbered(context: str) -> list[Record]:
-    """The documents of a context that opens with `Document 1:`. A heading out of turn is part of the text."""
+    """The documents of a context that opens with `Document 1:`. A heading out of sequence is ordinary text."""
+    if not _NUMBERED.match(context):
+        return []
     headings: list[re.Match[str]] = []
-    for found in _NUMBERED.finditer(context) if _NUMBERED.match(context) else ():
-        headings += [found] * (found[1] == str(len(headings) + 1))
+    for found in _NUMBERED.finditer(context):
+        if found[1] == str(len(headings) + 1):
+            headings.append(found)
     if not headings or headings[0].start():
         return []
     ends = [*(found.start() for found in headings[1:]), len(context)]
@@ -79,13 +97,19 @@ def _numbered(context: str) -> list[Record]:
 
 
 def _starts(fields: Mapping[str, Any]) -> list[int]:
+    """The character offsets of SQuAD's answers in their context."""
     answers = as_rows(as_structure(fields.get("answers", [])))
-    return [start for answer in answers if type(start := _object(answer).get("answer_start")) is int]
+    starts: list[Any] = [_object(answer).get("answer_start") for answer in answers]
+    return [start for start in starts if type(start) is int]
 
 
 def _squad(title: Any, context: str, starts: Sequence[int]) -> Record:
-    """The sentence in which the first answer starts supports it."""
-    title, ends = as_text(title, "the title"), [found.start() for found in _SENTENCE_END.finditer(context)]
+    """SQuAD's paragraph in HotpotQA's format. The supporting fact is the sentence in which the first answer starts."""
+    title = as_text(title, "the title")
+    ends = [found.start() for found in _SENTENCE_END.finditer(context)]
     sentences = [context[start:end] for start, end in zip([0, *ends], [*ends, len(context)], strict=True)]
-    facts = [[title, sum(end <= start for end in ends)] for start in starts[:1] if start >= 0]
-    return {"context": [[title, sentences]], **({"supporting_facts": facts} if facts else {})}
+    record: Record = {"context": [[title, sentences]]}
+    if starts and starts[0] >= 0:
+        index = sum(end <= starts[0] for end in ends)
+        record["supporting_facts"] = [[title, index]]
+    return record

@@ -12,6 +12,8 @@ from mmpo_jax.errors import UserError, suggest
 
 @dataclasses.dataclass(frozen=True)
 class Asked:
+    """Questions, each with its conversation, and the source and content hash that a run records for them."""
+
     source: str
     questions: Sequence[tuple[Conversation, Question]]
     fingerprint: str
@@ -26,12 +28,16 @@ def read_asked(path: str, kind: str = "") -> Asked:
 
 
 def choose_asked(path: str, conversations: Sequence[Conversation], kind: str) -> Asked:
-    digest = hashlib.sha256(kind.encode())
+    """Like `read_asked`, for conversations that were already read from `path`."""
     every = [(conversation, question) for conversation in conversations for question in conversation.questions]
     if not every:
         raise UserError(f"{path} has conversations but no questions. Add some: docs/data.md shows how.")
-    if not (chosen := [pair for pair in every if kind in ("", pair[1].kind)]):
-        raise UserError(f"{path} has no question of the kind {kind!r}. {suggest(kind, {q.kind for _, q in every})}")
+    chosen = [(conversation, question) for conversation, question in every if kind in ("", question.kind)]
+    if not chosen:
+        kinds = {question.kind for _, question in every}
+        raise UserError(f"{path} has no question of the kind {kind!r}. {suggest(kind, kinds)}")
+    digest = hashlib.sha256(kind.encode())
     for conversation in conversations:
         digest.update(ascii(conversation).encode())
-    return Asked(path + f", {kind} questions" * bool(kind), chosen, digest.hexdigest()[:16])
+    source = f"{path}, {kind} questions" if kind else path
+    return Asked(source, chosen, digest.hexdigest()[:16])

@@ -17,6 +17,7 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.text import decode, read_bytes
 
 TFDS = "tfds:"
+# How a JSON file starts. A table's title, such as "[2024] Quiz", does not match.
 _JSON = re.compile(r"\{|\[\s*(?:[\[\]{\"]|[\d-]+\s*(?:,|\]\s*$)|$)")
 _BATCH_BYTES = 1 << 24
 
@@ -24,8 +25,9 @@ _BATCH_BYTES = 1 << 24
 def read_records(
     path: str | os.PathLike[str], columns: Collection[str] = ()
 ) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Each record, after the words that place it in an error message. A table's header names one of `columns`."""
-    if (name := os.fspath(path)).startswith(TFDS):
+    """Yields each record's location (for error messages) and the record. A table must have one of `columns`."""
+    name = os.fspath(path)
+    if name.startswith(TFDS):
         from mmpo_jax.data.prepared import read_tfds  # TFDS is slow to import
 
         records = _numbered(read_tfds(name.removeprefix(TFDS)), name)
@@ -42,14 +44,17 @@ def read_records(
 
 def _read_file(path: pathlib.Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     raw = read_bytes(path)
-    blocks = itertools.chain([first := next(raw, b"")], raw)
+    first = next(raw, b"")
+    blocks = itertools.chain([first], raw)
     if first.startswith(b"PAR1"):
         yield from _numbered(_parquet(blocks, path), str(path))
         return
-    text, opening = decode(blocks, path), list[str]()
+    text = decode(blocks, path)
+    opening: list[str] = []  # the blocks up to the first that is not blank, which shows the format
     for block in text:
         opening.append(block)
-        if start := block.lstrip("\ufeff\x1a \t\n"):
+        start = block.lstrip("\ufeff\x1a \t\n")
+        if start:
             break
     else:
         return
@@ -68,19 +73,30 @@ def _parquet(blocks: Iterator[bytes], path: pathlib.Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with contextlib.ExitStack() as held:
-            file: IO[bytes]
-            # Its index stands at its end, so what is gzipped or piped goes through a temporary file.
-            if not (path.is_file() and (file := held.enter_context(path.open("rb"))).read(4) == b"PAR1"):
-                (file := held.enter_context(tempfile.TemporaryFile())).writelines(blocks)
+        with _seekable(blocks, path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             for number in range(table.num_row_groups):
                 group = table.metadata.row_group(number)
-                if (each := 1 + group.total_byte_size // max(1, group.num_rows)) > limits.CHARACTERS:
+                row_bytes = 1 + group.total_byte_size // max(1, group.num_rows)
+                if row_bytes > limits.CHARACTERS:
                     raise limits.too_large(f"{path}, row group {number + 1}")
-                for batch in table.iter_batches(min(256, 1 + _BATCH_BYTES // each), [number], use_threads=False):
-                    # As a Python float, the float32 3.1 would read 3.0999999.
+                batch_size = min(256, 1 + _BATCH_BYTES // row_bytes)
+                for batch in table.iter_batches(batch_size, [number], use_threads=False):
+                    # Widen float32 by way of text, or 3.1 would become 3.0999999.
                     columns = [c.cast("string").cast("double") if c.type == "float" else c for c in batch.columns]
                     yield from pyarrow.record_batch(columns, names=batch.schema.names).to_pylist()
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is a damaged parquet file ({error}). Write or download it again.") from error
+
+
+@contextlib.contextmanager
+def _seekable(blocks: Iterator[bytes], path: pathlib.Path) -> Iterator[IO[bytes]]:
+    """Parquet's index is at the end of the file, so gzipped or piped data is first copied to a temporary file."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) == b"PAR1":
+                yield file
+                return
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(blocks)
+        yield copy

@@ -10,7 +10,7 @@ from mmpo_jax.data.fields import Malformed, as_list, as_text, named_fields
 from mmpo_jax.data.records import read_records
 from mmpo_jax.errors import UserError
 
-_USUAL_PRICE = 100.0  # WebShop's, for a product with none
+_USUAL_PRICE = 100.0  # WebShop's default for a product with no price
 _USED = ("asin", "name", "pricing", "customization_options", "attributes", "instruction", "instruction_attributes")
 
 
@@ -39,11 +39,11 @@ class Shop:
     products: dict[str, Product] = dataclasses.field(default_factory=dict)
     instructions: list[Instruction] = dataclasses.field(default_factory=list)
     attributes: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # hidden from the buyer
-    repeats: int = 0  # products whose asin was already there; the first stays
+    repeats: int = 0  # products skipped because an earlier one had the same asin
 
 
 def read_shop(paths: str) -> Shop:
-    """`paths` names files or folders, with commas between."""
+    """Reads and merges WebShop's files. `paths` is a comma-separated list of files or folders."""
     shop = Shop()
     for path in _files(paths):
         for place, record in read_records(path):
@@ -65,18 +65,27 @@ def read_shop(paths: str) -> Shop:
 
 def _files(paths: str) -> Iterator[pathlib.Path]:
     named = [paths] if pathlib.Path(paths).expanduser().exists() else paths.split(",")
-    for path in (pathlib.Path(name.strip()).expanduser() for name in named):
-        yield from sorted({*path.glob("[!.]*.json*"), *path.glob("[!.]*.parquet")}) if path.is_dir() else [path]
+    for name in named:
+        path = pathlib.Path(name.strip()).expanduser()
+        if path.is_dir():
+            yield from sorted({*path.glob("[!.]*.json*"), *path.glob("[!.]*.parquet")})
+        else:
+            yield path
 
 
 def _add_product(shop: Shop, fields: Mapping[str, Any]) -> None:
-    asin, name, description, query, categories = (
-        as_text(fields.get(key, ""), key).strip()
-        for key in ("asin", "name", "full_description", "query", "product_category")
-    )
-    if not (asin := asin.upper()) or "name" not in fields:
+    def text(key: str) -> str:
+        return as_text(fields.get(key, ""), key).strip()
+
+    asin = text("asin").upper()
+    name = text("name")
+    description = text("full_description")
+    query = text("query")
+    categories = text("product_category")
+    if not asin or "name" not in fields:
         raise Malformed("a product needs an asin and a name")
-    shop.repeats += asin in shop.products
+    if asin in shop.products:
+        shop.repeats += 1
     product = Product(
         asin=asin,
         name=name,
@@ -96,9 +105,11 @@ def _add_entries(shop: Shop, asin: str, entries: Iterable[Any]) -> None:
         fields = named_fields(entry, _USED) if isinstance(entry, dict) else {}
         if not fields.keys() & {"attributes", "instruction"}:
             raise Malformed("it is neither a product nor a product's attributes or instructions")
-        if attributes := _texts(fields.get("attributes", []), "an attribute"):
+        attributes = _texts(fields.get("attributes", []), "an attribute")
+        if attributes:
             shop.attributes.setdefault(asin, attributes)
-        if text := as_text(fields.get("instruction", ""), "the instruction").strip():
+        text = as_text(fields.get("instruction", ""), "the instruction").strip()
+        if text:
             wanted = _texts(fields.get("instruction_attributes", []), "an attribute")
             options = _texts(fields["instruction_options"], "an option") if "instruction_options" in fields else None
             shop.instructions.append(Instruction(asin, text, wanted, options))
@@ -109,7 +120,7 @@ def _texts(value: Any, what: str) -> tuple[str, ...]:
 
 
 def _prices(pricing: Any) -> tuple[float, ...]:
-    """From "$1,000.00$2,000.00", or from the numbers of the processed form."""
+    """A price or the two ends of a range, from text such as "$1,000.00$2,000.00" or from a list of numbers."""
     text = " ".join(_texts(pricing, "the pricing"))
     prices = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", text.replace(",", ""))]
     if text and not prices:
@@ -120,9 +131,14 @@ def _prices(pricing: Any) -> tuple[float, ...]:
 def _options(listed: Any) -> dict[str, tuple[str, ...]]:
     if not isinstance(listed, dict):
         raise Malformed(f"customization_options is {listed!r:.40}, not an object")
+    options = {}
+    for name, entries in listed.items():
+        values = _option_values(as_list(entries))
+        if values:
+            options[name.strip().lower()] = values
+    return options
 
-    def values(entries: Sequence[Any]) -> tuple[str, ...]:
-        plain = [named_fields(entry, ["value"]).get("value") if isinstance(entry, dict) else entry for entry in entries]
-        return tuple(dict.fromkeys(value.replace("/", " | ").lower() for value in _texts(plain, "an option")))
 
-    return {name.strip().lower(): found for name, entries in listed.items() if (found := values(as_list(entries)))}
+def _option_values(entries: Sequence[Any]) -> tuple[str, ...]:
+    plain = [named_fields(entry, ["value"]).get("value") if isinstance(entry, dict) else entry for entry in entries]
+    return tuple(dict.fromkeys(value.replace("/", " | ").lower() for value in _texts(plain, "an option")))

@@ -11,12 +11,14 @@ from mmpo_jax.data.qa import read_qa
 from mmpo_jax.data.records import TFDS
 from mmpo_jax.errors import UserError
 
-# Prepared data is read from disk record by record, so the checks at the start look at this many.
+# Prepared HotpotQA is slow to read in full, so `check_splits` looks only at this many examples of each split.
 _CHECKED = 2000
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """Training or evaluation examples, with the source and content hash that a run records for them."""
+
     examples: Sequence[Example]
     source: str
     fingerprint: str
@@ -25,6 +27,7 @@ class Split:
 
     @property
     def checked(self) -> Sequence[Example]:
+        """The examples that `check_splits` looks at."""
         return self.examples[: self.most_checked]
 
     def describe(self) -> dict[str, Any]:
@@ -39,12 +42,12 @@ def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
     splits = {name: _split(read_qa(path, paragraphs=task.corpus), path) for name, path in paths.items() if path}
     if task.train_data and not task.eval_data:
         examples = splits["train"].examples
-        if (kept := len(examples) * 9 // 10) == 0:
+        kept = len(examples) * 9 // 10
+        if kept == 0:
             raise UserError(f"{task.train_data} has one question, so none can be held out. Set task.eval_data.")
-        return {
-            "train": _split(examples[:kept], f"the first {kept} of {task.train_data}"),
-            "eval": _split(examples[kept:], f"the last {len(examples) - kept} of {task.train_data}"),
-        }, ["task.eval_data is not set, so the last tenth of task.train_data is held out."]
+        splits["train"] = _split(examples[:kept], f"the first {kept} of {task.train_data}")
+        splits["eval"] = _split(examples[kept:], f"the last {len(examples) - kept} of {task.train_data}")
+        return splits, ["task.eval_data is not set, so the last tenth of task.train_data is held out."]
     missing = {name: split for name, split in {"train": "train", "eval": "validation"}.items() if name not in splits}
     notes: list[str] = []
     if missing and task.source == "hotpotqa":
@@ -53,7 +56,8 @@ def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
         try:
             for name, split in missing.items():
                 prepared = hotpotqa.load_hotpotqa(split)
-                splits[name] = Split(prepared, f"HotpotQA distractor {split}", prepared.fingerprint, False, _CHECKED)
+                source = f"HotpotQA distractor {split}"
+                splits[name] = Split(prepared, source, prepared.fingerprint, most_checked=_CHECKED)
             return splits, notes
         except hotpotqa.Unreachable as error:
             if splits or not task.fallback:
@@ -65,7 +69,7 @@ def load_splits(task: Config) -> tuple[dict[str, Split], list[str]]:
 
 
 def check_splits(splits: Mapping[str, Split], task: Config, *, documents: bool = True) -> list[str]:
-    """Refuses data that cannot be scored, or that lacks the `documents` needed. Gives notes on the rest."""
+    """Refuses data with no answers, or with no documents if `documents` is set. Returns notes on lesser faults."""
     notes = []
     for split in splits.values():
         for number, example in enumerate(split.checked, 1):
@@ -74,14 +78,19 @@ def check_splits(splits: Mapping[str, Split], task: Config, *, documents: bool =
                     f"{split.source}, record {number}: it has no answer to score against. "
                     "Add one, remove the record, or set task.reward to a function of your own."
                 )
-        if documents and (bare := sum(not example.documents for example in split.checked)):
+        if not documents:
+            continue
+        bare = sum(not example.documents for example in split.checked)
+        if bare:
             if bare == len(split.checked):
                 raise UserError(
                     f"No record of {split.source} has documents. Put them under context, paragraphs or "
                     f"documents (its other columns are: {', '.join(split.checked[0].extra) or 'none'})."
                 )
             notes.append(f"{bare} question(s) in {split.source} have no documents of their own.")
-    if both := set.intersection(*({_spelling(one.question) for one in split.checked} for split in splits.values())):
+    questions = [{_spelling(example.question) for example in split.checked} for split in splits.values()]
+    both = set.intersection(*questions)
+    if both:
         notes.append(f"{len(both)} question(s) stand in both the training and the evaluation data: {min(both)!r:.80}")
     return notes
 

@@ -1,4 +1,4 @@
-"""Reads chat transcripts for the warm start: records of the form {"messages": [{"role", "content"}, ...]}."""
+"""Reads chats for supervised fine-tuning (SFT): records of the form {"messages": [{"role", "content"}, ...]}."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mmpo_jax.data.fields import plain_key
+from mmpo_jax.data.fields import as_list, plain_key
 from mmpo_jax.data.records import read_records
 from mmpo_jax.errors import UserError
 
@@ -18,6 +18,8 @@ class ToolCall(NamedTuple):
 
 
 class Said(NamedTuple):
+    """One message of a chat."""
+
     role: str
     text: str
     calls: tuple[ToolCall, ...] = ()
@@ -40,9 +42,11 @@ def read_transcripts(path: str | os.PathLike[str]) -> list[Transcript]:
 
 
 def _said(message: Any, place: str) -> Said:
-    role, content, listed = (_field(message, name) for name in ("role", "content", "tool_calls"))
-    calls = tuple(_tool_call(call, place) for call in (listed if isinstance(listed, list) else filter(None, [listed])))
-    content = "" if content is None and calls else content
+    role = _field(message, "role")
+    content = _field(message, "content")
+    calls = tuple(_tool_call(call, place) for call in as_list(_field(message, "tool_calls") or []))
+    if content is None and calls:
+        content = ""
     if not (isinstance(role, str) and isinstance(content, str)):
         raise UserError(f"{place} needs a role and a content, both text. Mend it.")
     if plain_key(role) not in ("system", "user", "assistant", "tool"):
@@ -51,9 +55,10 @@ def _said(message: Any, place: str) -> Said:
 
 
 def _tool_call(call: Any, place: str) -> ToolCall:
-    """OpenAI's form, whose arguments are JSON in a string, or that of transformers."""
+    """Reads a call in OpenAI's format (arguments in a JSON string) or in that of transformers (a dict)."""
     function = _field(call, "function") or call
-    name, arguments = _field(function, "name"), _field(function, "arguments") or {}
+    name = _field(function, "name")
+    arguments = _field(function, "arguments") or {}
     try:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         arguments = json.loads(unicodedata.normalize("NFC", text))
@@ -65,5 +70,6 @@ def _tool_call(call: Any, place: str) -> ToolCall:
 
 
 def _field(record: Any, name: str) -> Any:
-    fields = record.items() if isinstance(record, dict) else ()
-    return next((value for key, value in fields if plain_key(key) == name), None)
+    if not isinstance(record, dict):
+        return None
+    return next((value for key, value in record.items() if plain_key(key) == name), None)

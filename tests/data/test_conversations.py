@@ -13,7 +13,8 @@ MAY = datetime.datetime(2023, 5, 8, 13, 56)
 @pytest.fixture
 def read(tmp_path):
     def from_records(*records):
-        (path := tmp_path / "records.txt").write_text("\n".join(map(json.dumps, records)))
+        path = tmp_path / "records.txt"
+        path.write_text("\n".join(map(json.dumps, records)))
         return read_conversations(path)
 
     return from_records

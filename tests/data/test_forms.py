@@ -29,7 +29,8 @@ NUMBERED = "Document 1:\nA\nOne.\n\nDocument 2:\nB\nTwo.\n\nDocument 9:\nstays"
 
 
 def spelt(rows, delimiter=","):
-    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(rows)
     return text.getvalue()
 
 
@@ -91,7 +92,8 @@ def test_what_is_ambiguous_or_broken_is_placed(read, content, named):
 
 
 def test_squad_in_both_forms(read):
-    context, answer = "Ann ran. She won in 1990. Then she left.", {"text": "1990", "answer_start": 20}
+    context = "Ann ran. She won in 1990. Then she left."
+    answer = {"text": "1990", "answer_start": 20}
     questions = [
         {"id": "a", "question": "When?", "answers": [answer] * 2},
         {"id": "b", "question": "Why?", "answers": []},
@@ -109,7 +111,8 @@ def test_squad_in_both_forms(read):
 
 
 def test_2wiki_and_flashrag(read):
-    context, facts = {"title": ["A"], "content": [["One.", "Two."]]}, {"title": ["A"], "sent_id": [1]}
+    context = {"title": ["A"], "content": [["One.", "Two."]]}
+    facts = {"title": ["A"], "sent_id": [1]}
     flash = {"question": "q", "golden_answers": ["a"], "metadata": {"context": context, "supporting_facts": facts}}
     wiki = {"question": "q", "answer": "a", "context": '[["A", ["One.", "Two."]]]', "supporting_facts": '[["A", 1]]'}
     for example in read([flash, wiki]):
@@ -122,13 +125,15 @@ def test_2wiki_and_flashrag(read):
 
 def test_memagent_s_files(read, tmp_path):
     row = {"prompt": [{"role": "user", "content": "q"}], "context": NUMBERED, "reward_model": {"ground_truth": ["a"]}}
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), parquet := io.BytesIO())
+    parquet = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), parquet)
     assert read(parquet.getvalue()) == read(gzip.compress(parquet.getvalue())) == [Example("0", "q", ("a",), TWO)]
     asked = {"input": "q", "answers": ["a"], "index": 0, "num_docs": 2}
     assert read([asked | {"context": NUMBERED}])[0].documents == TWO
     with pytest.raises(UserError, match=r"task\.corpus"):
         read([asked | {"context": [1, 0]}])
-    (dev := tmp_path / "dev").write_text(json.dumps([{"context": [["B", ["b", " c"]], ["A", ["a"]], ["A", ["a"]]]}]))
+    dev = tmp_path / "dev"
+    dev.write_text(json.dumps([{"context": [["B", ["b", " c"]], ["A", ["a"]], ["A", ["a"]]]}]))
     assert read([asked | {"context": [1, 0]}], paragraphs=dev)[0].documents == (
         Document("B", "b c"),
         Document("A", "a"),
@@ -153,14 +158,17 @@ def test_a_folder_or_a_glob_of_shards(tmp_path):
 
 def test_json_reads_the_same_wherever_its_blocks_end(monkeypatch):
     monkeypatch.setattr(json_stream, "_AHEAD", 1)
-    values, rng = (
-        [{"a": [1.5e-3, -float("inf"), None, True], "b": 'é\\"\n😀'}, {"c": {"d": "x" * 50}}, {}],
-        random.Random(0),
-    )
+    values = [{"a": [1.5e-3, -float("inf"), None, True], "b": 'é\\"\n😀'}, {"c": {"d": "x" * 50}}, {}]
+    rng = random.Random(0)
     for text in (json.dumps(values, indent=1), "\n".join(map(json.dumps, values))):
         for _ in range(100):
             cuts = [0, *sorted(rng.sample(range(len(text)), 40)), len(text)]
             assert list(json_stream.read_json((text[a:b] for a, b in itertools.pairwise(cuts)), "")) == values
+
+
+def test_json_that_strict_parsers_reject(read):
+    joined = '[{"question": "a\tb", "answer": NaN},]\n\ufeff{"question": "c", "score": Infinity}'
+    assert [(one.question, one.answers) for one in read(joined)] == [("a\tb", ()), ("c", ())]
 
 
 def test_an_encoding_is_decided_by_the_whole_file():
@@ -260,5 +268,6 @@ def test_a_newest_first_export_with_parts_and_dates_inside(tmp_path):
 def test_answers_as_pandas_and_parquet_store_them(read):
     assert [one.answers for one in read("question,answer\nq,\"['a', 'b']\"\nq,\"[1, 2]\"")] == [("a", "b"), ("[1, 2]",)]
     table = pyarrow.table({"question": ["q"], "answer": pyarrow.array([3.1], "float32"), "answers": [[float("nan")]]})
-    pyarrow.parquet.write_table(table, parquet := io.BytesIO())
+    parquet = io.BytesIO()
+    pyarrow.parquet.write_table(table, parquet)
     assert read(parquet.getvalue())[0].answers == ("3.1",)
