@@ -10,7 +10,7 @@ from mmpo_jax.checkup.trial import Trial
 from mmpo_jax.config import Config, defaults
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.experiment import sizing
-from mmpo_jax.experiment.models import open_model, refuse_endpoint
+from mmpo_jax.experiment.models import learner_model, open_model, refuse_endpoint
 from mmpo_jax.experiment.sources import RANDOM
 from mmpo_jax.kernels import checking, choosing
 from mmpo_jax.models import Decoder
@@ -26,6 +26,7 @@ def examine(config: Config, on_check: Callable[[Check], None] = lambda check: No
     opened = open_model(overridden(config, {"model.name": RANDOM + name}))
     opened.codec.stop_ids = frozenset()  # each reply then has the length that the trial gives it
     model = opened.model
+    learner_model(config, model)  # a mistake in the config is no finding about the hardware
     work = sizing.training_workload(config)
     if not work.call_tokens:  # an agent whose calls are not known
         work = sizing.training_workload(overridden(config, {"agent.name": defaults().agent.name}))

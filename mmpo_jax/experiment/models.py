@@ -36,7 +36,11 @@ class Model:
 
     def describe(self) -> dict[str, str]:
         used = {"source": self.source.name, "fingerprint": self.source.fingerprint()}
-        return used | ({"checkpoint": self.source.checkpoint} if self.source.checkpoint else {})
+        if self.source.checkpoint:
+            used["checkpoint"] = self.source.checkpoint
+        if self.source.has_adapters and self.model.dtype == "bfloat16":
+            used["adapters"] = "apart"  # stored results without this come from a merged model, and are not reused
+        return used
 
     def engine_weights(self) -> Tree:
         """`weights`, in the form that an engine needs no copy of."""

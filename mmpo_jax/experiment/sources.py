@@ -39,6 +39,7 @@ class Source:
     weights: Callable[[Decoder, str], Tree]
     pretrained: bool = False  # whether transformers can load `name` as it stands
     checkpoint: str = ""  # of a run: the one that was last when it was opened, whatever it saves later
+    has_adapters: bool = False
 
 
 def open_source(config: Config) -> Source:
@@ -177,13 +178,14 @@ def _run(folder: pathlib.Path) -> Source:
     last, base = checkpoints.last(folder), run_base(folder)
     state = f"{default_folder(read_record(folder))} {last.name}".encode()
     source = _derived(folder, base, state, functools.partial(run_variables, last, base))
-    return dataclasses.replace(source, checkpoint=last.name)
+    return dataclasses.replace(source, checkpoint=last.name, has_adapters=bool(config["model"]["lora_rank"]))
 
 
 def _adapter(folder: pathlib.Path) -> Source:
     adapter = adapters.open_adapter(folder)
     base = _checkpoint(adapter.base)
-    return _derived(folder, base, f"{base.fingerprint()} {adapter.fingerprint()}".encode(), adapter.variables)
+    source = _derived(folder, base, f"{base.fingerprint()} {adapter.fingerprint()}".encode(), adapter.variables)
+    return dataclasses.replace(source, has_adapters=True)
 
 
 def _derived(folder: pathlib.Path, base: Source, state: bytes, weights: Callable[[Decoder, str], Tree]) -> Source:

@@ -1,6 +1,7 @@
 """Claims a run folder for one process."""
 
 import contextlib
+import copy
 import pathlib
 from collections.abc import Iterator
 
@@ -11,7 +12,7 @@ from mmpo_jax.config.keys import LOCAL, has_trait
 from mmpo_jax.config.schema import flatten
 from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import in_bucket, read_lines, write_json
-from mmpo_jax.runs.record import Record, check_resumable, identity, read_record
+from mmpo_jax.runs.record import Record, check_resumable, identity, predates_auto_importance, read_record
 
 _OURS = ("metrics.jsonl", "checkpoints", "trajectories", "tensorboard", "report.html", "bank.sqlite")
 
@@ -68,7 +69,12 @@ def claim(folder: pathlib.Path, record: Record) -> Iterator[None]:
 def _begin(folder: pathlib.Path, record: Record) -> None:
     taken = [name for name in _OURS if (folder / name).exists()]
     if (folder / "run.json").exists():
-        check_resumable(read_record(folder), record, folder)
+        stored = read_record(folder)
+        if predates_auto_importance(folder):  # the key stays absent, whatever it is set to
+            record = copy.deepcopy(record)
+            del record["config"]["algorithm"]["auto_importance"]
+            del stored["config"]["algorithm"]["auto_importance"]
+        check_resumable(stored, record, folder)
     elif taken:
         raise UserError(
             f"{folder} has no run.json, and a run would overwrite its {taken[0]}. Choose another --workdir."

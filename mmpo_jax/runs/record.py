@@ -55,6 +55,12 @@ def read_record(folder: pathlib.Path, name: str = "run.json") -> Record:
     return {**record, "config": config.to_dict()}
 
 
+@hosts.once
+def predates_auto_importance(folder: pathlib.Path) -> bool:
+    """Such a run keeps its objective when it resumes, with no automatic importance weights."""
+    return "auto_importance" not in json.loads((folder / "run.json").read_bytes())["config"]["algorithm"]
+
+
 def default_folder(record: Record) -> pathlib.Path:
     """The same for every config that may resume the run."""
     return pathlib.Path("runs", f"{folder_prefix(record)}-{digest(identity(record))}")

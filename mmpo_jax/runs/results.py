@@ -14,7 +14,7 @@ from mmpo_jax.runs.folder import check_hosts_agree, locked
 from mmpo_jax.runs.record import Record, digest, folder_prefix, identity, read_record
 
 _RECORD = "evaluation.json"
-_DATA_AND_MODEL = ("model.name", "task.eval_data", "task.options.held_out")
+_DATA_AND_MODEL = ("model.name", "task.eval_data", "task.options.held_out", "adapters")
 
 
 @contextlib.contextmanager
@@ -46,6 +46,9 @@ def latest(run: pathlib.Path, own: Record) -> tuple[pathlib.Path, dict[str, Any]
 
 
 def _deciding(record: Record) -> dict[str, Any]:
+    deciding = {key: value for key, value in identity(record).items() if has_trait(key, SCORED)}
     # A run may resume when its server moves, but another address may be another retriever.
-    server = {"task.retrieval_url": record["config"]["task"]["retrieval_url"]}
-    return {key: value for key, value in identity(record).items() if has_trait(key, SCORED)} | server
+    deciding["task.retrieval_url"] = record["config"]["task"]["retrieval_url"]
+    if "adapters" in record["inputs"]["model.name"]:
+        deciding["adapters"] = record["inputs"]["model.name"]["adapters"]
+    return deciding

@@ -52,6 +52,9 @@ def export(
     built_in = registry.built_in_agent(config.agent.name)
     if hasattr(built_in, "exported"):
         agent.update(built_in.exported(config))
+    settings = {key: config[key] for key in EXPORTED}
+    if config.model.lora_rank and dtype == "float32" and not adapter:
+        settings["model.dtype"] = "float32"  # reading merged weights into bfloat16 would round the update away
     host = _host_device()
     model = Decoder(base.architecture, make_mesh(devices=[host]))
     with jax.default_device(host):
@@ -72,7 +75,7 @@ def export(
                 base.chat.tokenizer.save_pretrained(draft)
             else:
                 rounding = save(draft, base.architecture, variables, base.chat, dtype)
-            write_json(draft / AGENT_FILE, {"format": AGENT_FORMAT, "agent": agent} | {k: config[k] for k in EXPORTED})
+            write_json(draft / AGENT_FILE, {"format": AGENT_FORMAT, "agent": agent} | settings)
             draft.replace(out)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}. Mend that, or choose another --out.") from error

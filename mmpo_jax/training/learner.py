@@ -3,7 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -108,11 +108,17 @@ class Learner:
             "tokens_folded": sum(int(rows.length.sum()) for batch in trained for rows in batch.rows),
         }
 
-    def compile_ahead(self, state: TrainState, mini_batches: int, longest_call: int = 0) -> None:
-        """Compiles `step` for calls of any length up to `row_tokens` or `longest_call`. It changes no result."""
+    def compile_ahead(
+        self, state: TrainState, mini_batches: int, longest_call: int = 0, between: Callable[[], None] = lambda: None
+    ) -> None:
+        """Compiles `step` for calls of any length up to `row_tokens` or `longest_call`. It changes no result.
+
+        `between` is called before each shape, and may raise to stop.
+        """
         restack(self.model, self.frozen)
         model, learner = self.model, self._for(mini_batches)
         for rows in blank_batches(row_shards(model.mesh), self.row_tokens, longest_call):
+            between()
             update.gradient.lower(model, learner.objective, state, self.frozen, rows, np.float32(1)).compile()
             if learner.importance_cap:
                 score_rows.lower(model, self.frozen | state.trained, rows, self.objective.temperature).compile()

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from mmpo_jax.config import Config, check
+from mmpo_jax.config.loading import overridden
 from mmpo_jax.errors import Interrupted, UserError
 from mmpo_jax.experiment import registry
 from mmpo_jax.experiment.building import Experiment, build
@@ -23,7 +24,7 @@ from mmpo_jax.runs.files import as_json_data, as_path
 from mmpo_jax.runs.folder import claim
 from mmpo_jax.runs.metrics import Metrics, read_metrics
 from mmpo_jax.runs.position import Position
-from mmpo_jax.runs.record import default_folder
+from mmpo_jax.runs.record import default_folder, predates_auto_importance
 from mmpo_jax.training import interrupts
 from mmpo_jax.training.display import Display
 from mmpo_jax.training.trainer import Trainer
@@ -70,6 +71,10 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> Resu
         display = Display(config.task.headline, generated=experiment.task.generated)
         announce(record, experiment.task.notes)
         note_unread_keys(config)
+        if predates_auto_importance(folder):
+            experiment = dataclasses.replace(
+                experiment, config=overridden(config, {"algorithm.auto_importance": False})
+            )
         run = _Run(experiment, folder, warm_steps, display, check_signals)
         with contextlib.closing(run.metrics):
             try:

@@ -131,11 +131,17 @@ class Trainer:
         config = self.experiment.config
         if learning_rate is None:
             learning_rate = config.learner.learning_rate * min(1, self._step / max(config.learner.warmup_steps, 1))
-        compile_ahead = self._step >= _ALL_COMPILED_BY and not self._compiled_ahead
+        # After the config's last step, no other shape would be used.
+        compile_ahead = self._step >= _ALL_COMPILED_BY and self._step != config.steps and not self._compiled_ahead
         if compile_ahead and self._sampler:
             with self._phase():
-                self._sampler.compile_ahead()
+                self._sampler.compile_ahead(self._before_round)
         self._sampler = None  # its cache and its copy of the weights make room for the update
+        if compile_ahead:
+            longest_call = min(sizing.training_workload(config).call_tokens, self.experiment.context)
+            with self._phase():
+                self.learner.compile_ahead(self.state, config.algorithm.mini_batches, longest_call, self._before_round)
+            self._compiled_ahead = True
 
         with self._phase("update"):
             samples = self.experiment.credit.samples(groups)
@@ -145,10 +151,6 @@ class Trainer:
             stats["skipped_updates"] = 0
 
         with self._phase():
-            if compile_ahead:
-                longest_call = min(sizing.training_workload(config).call_tokens, self.experiment.context)
-                self.learner.compile_ahead(self.state, config.algorithm.mini_batches, longest_call)
-                self._compiled_ahead = True
             self.experiment.task.observe(episodes)
             stats |= rollout_statistics(groups)
         seconds, self._seconds = self._seconds, {}

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, NamedTuple
 
 import jax
@@ -112,12 +112,17 @@ class Engine(Policy):
         by_key = dict(zip(distinct, scores, strict=True))
         return [by_key[key][0].copy() for key in keys]
 
-    def compile_ahead(self) -> None:
-        """Compiles what rounds like those so far would need at any other lengths. It changes no result."""
+    def compile_ahead(self, between: Callable[[], None] = lambda: None) -> None:
+        """Compiles what rounds like those so far would need at any other lengths. It changes no result.
+
+        `between` is called before each kind of program, and may raise to stop.
+        """
         if self._pool:
+            between()
             sizes = self.row_tokens, self._longest_call
             compile_prefill(self.model, self._weights, self._pool, *sizes, extending=self._has_extended)
         for temperature in sorted(self._scored_temperatures):
+            between()
             for rows in blank_batches(row_shards(self.model.mesh), self.row_tokens, self._longest_call):
                 self._score(rows, temperature)
 
