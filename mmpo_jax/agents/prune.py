@@ -1,15 +1,16 @@
-"""MemAct's agent: its context is a list of records, which it edits with a tool. Also its three baselines."""
+"""MemAct's agent (Zhang et al., arXiv 2510.12635): its context is a list of records, which it edits with a tool."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 from mmpo_jax.agents.acting import ASSUMED_TURNS, Actor, Visit
+from mmpo_jax.agents.context import Context
+from mmpo_jax.agents.prune_baselines import choose_baseline
 from mmpo_jax.agents.syntax import BadCall
 from mmpo_jax.backends.engine.blocks import TASK_TOKENS, Workload
 from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError
-from mmpo_jax.rollout import Act, Call, Demonstration, Memory, Message, Steps, Template, assistant, user
+from mmpo_jax.rollout import Act, Demonstration, Memory, Steps, Template, assistant, user
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.tasks import Action, Mission, Tool
@@ -22,12 +23,17 @@ PRUNE = Tool(
 _TASK = "{tools}Call one tool in each reply. Each result starts with its id.\n\n{question}"
 _OBSERVATION = "[{id}] {observation}"
 _SUMMARISE = "All results are about to be deleted. Write down what you still need of them."
-_PRUNED = "ok"
-
-Records = dict[str, Sequence[Message]]  # by id: a reply, and what came of it
 
 
 class Prune(Actor):
+    """Calls one tool a turn: one of the task's, or `prune_context`, which replaces records with a summary.
+
+    Args:
+        config: The run's config. Unless `agent.pruning` is `learned`, a rule from `prune_baselines.py` takes the
+            place of the prune tool.
+        codec: The model's tokenizer and chat template.
+    """
+
     reads = (
         *Actor.reads,
         "agent.memory_prompt",
@@ -40,48 +46,73 @@ class Prune(Actor):
     def __init__(self, config: Config, codec: Codec) -> None:
         super().__init__(config, codec, _TASK, _OBSERVATION, "id")
         request = Template(self.options.memory_prompt or _SUMMARISE).check("agent.memory_prompt", [])
-        self._summarise = user(request.fill())
+        self._learned = self.options.pruning == "learned"
+        self._baseline = choose_baseline(self.options.pruning, self.options.prune_every, user(request.fill()))
 
     def __call__(self, mission: Mission) -> Steps:
-        tools, visit, records = self.tools(mission), Visit(mission, "edits"), Records()
+        """Runs one episode: yields a `Call` each turn, an `Act` for each task tool and a `Memory` for each prune.
+
+        Returns:
+            The `Outcome`, which carries `agent.limit_penalty` if the episode broke a limit.
+        """
+        tools = self.tools(mission)
+        visit = Visit(mission, "edits")
+        penalised = functools.partial(visit.outcome, penalty=self.options.limit_penalty)
+        turns = self.options.max_turns or 2 * mission.turns
         opening = yield from self.begin(mission, visit)
-        turns, pruned = self.options.max_turns or 2 * mission.turns, False
-        ended = functools.partial(visit.outcome, penalty=self.options.limit_penalty)
+        context = Context(self, opening, tools)
+        pruned = False
+
         for turn in range(1, turns + 1):
-            scheduled, before = self._is_scheduled(turn), len(records)
-            while self._overflows(call := self._call(opening, records, tools, scheduled)):
-                if self.options.pruning != "window" or len(records) < 2:
-                    return ended(limit="over_tokens")
-                del records[next(iter(records))]
+            call = self._baseline.next_call(context, turn)
+            if call is None:
+                return penalised(limit="over_tokens")
             if pruned:
-                yield Memory(tuple((message.content, "\n") for record in records.values() for message in record))
+                # This closes a segment, the unit that DCPO draws for training (mmpo_jax/algorithms/dcpo.py).
+                yield Memory(context.text())
+                pruned = False
+
+            # Sample a reply.
             try:
                 reply = yield call
-            except UserError:  # the model's own context is a limit too
-                return ended(limit="over_tokens")
-            visit.counts["edits"] += pruned or len(records) < before
-            doomed, result = list(records) if scheduled else [], _PRUNED
+            except UserError:  # the call does not fit the model's context window
+                return penalised(limit="over_tokens")
+            if context.edited:  # an edit counts only once the model has seen it
+                visit.counts["edits"] += 1
+                context.edited = False
+
+            # Its action either edits the context or goes to the environment.
             try:
-                if not scheduled:
-                    if not (parsed := self.syntax.read(reply.text, tools)):
-                        return ended(limit="no_action")
-                    if parsed.action.tool == PRUNE.name:
-                        doomed = _checked_ids(parsed.action.arguments["delete_ids"], records)
-                    else:
-                        observation = yield Act(visit.step, (parsed.action,))
-                        if observation.done:
-                            return visit.outcome(observation.text)
-                        result = observation.text
+                action = self._action(reply.text, tools, context, turn)
+                if action is None:
+                    return penalised(limit="no_action")
+                if action.tool == PRUNE.name:
+                    _prune(context, action.arguments["delete_ids"])
+                    pruned = True
+                    result = "ok"
+                else:
+                    observation = yield Act(visit.step, (action,))
+                    if observation.done:
+                        return visit.outcome(observation.text)
+                    result = observation.text
             except BadCall as error:
                 visit.counts["bad_calls"] += 1
                 result = f"Error: {error}."
-            records, pruned = {id: record for id, record in records.items() if id not in doomed}, bool(doomed)
-            records[str(turn)] = assistant(reply), self.observed(result, visit, id=turn, turns=turns - turn)
-        return ended(limit="over_turns")
+
+            # The reply and its result become a record, so a summary can itself be pruned later.
+            context.records[str(turn)] = assistant(reply), self.observed(result, visit, id=turn, turns=turns - turn)
+        return penalised(limit="over_turns")
+
+    def _action(self, reply: str, tools: Sequence[Tool], context: Context, turn: int) -> Action | None:
+        """The reply's tool call, or None if it has none. A summary that the baseline asked for prunes every record."""
+        if self._baseline.is_summary(turn):
+            return Action(PRUNE.name, {"memory": reply, "delete_ids": list(context.records)})
+        parsed = self.syntax.read(reply, tools)
+        return parsed.action if parsed else None
 
     @staticmethod
     def workload(config: Config) -> Workload:
-        """The largest round of an RL step."""
+        """The sizes of the largest batch of calls in an RL step under `config`, for `plan`."""
         agent = config.agent
         turns = agent.max_turns or ASSUMED_TURNS
         unpruned = turns * (agent.memory_tokens + agent.observation_tokens)
@@ -96,40 +127,42 @@ class Prune(Actor):
         )
 
     def tools(self, mission: Mission) -> Sequence[Tool]:
+        """The mission's tools, and `prune_context` if pruning is learned."""
         own = super().tools(mission)
         if any(tool.name == PRUNE.name for tool in own):
             raise UserError(f"The task has a tool named {PRUNE.name}, which the prune agent keeps. Rename it.")
-        return [*own, PRUNE] if self.options.pruning == "learned" else own
+        return [*own, PRUNE] if self._learned else own
 
     def demonstrate(self, mission: Mission) -> Demonstration | None:
-        """After every `agent.prune_every` actions, the teacher's notes replace all records."""
-        replies, kept, oldest = list[Content](), list[str](), 1
+        """The replies of the mission's teacher, for SFT, or None if it has no teacher.
+
+        With learned or scheduled pruning, its notes replace all records after every `agent.prune_every` actions.
+        """
+        summarises = self._learned or self._baseline.asks_for_summaries
+        replies: list[Content] = []
+        probe_replies: list[str] = []
+        oldest = 1  # the id of the oldest record left
         for number, (notes, action) in enumerate(mission.teacher()):
-            if number and number % self.options.prune_every == 0 and self.options.pruning in ("learned", "scheduled"):
+            if summarises and number > 0 and number % self.options.prune_every == 0:
                 ids = [str(turn) for turn in range(oldest, len(replies) + 1)]
-                replies.append(self._summary(self.fitted(notes, self._summary("", ids)), ids))
-                kept, oldest = [*kept, self.probe_reply(mission, notes)], len(replies)
+                fitted = self.fitted(notes, without=self._summary("", ids))
+                replies.append(self._summary(fitted, ids))
+                probe_replies.append(self.probe_reply(mission, notes))
+                oldest = len(replies)
             replies.append(self.syntax.spell(action))
-        return Demonstration(replies, kept) if replies else None
+        return Demonstration(replies, probe_replies) if replies else None
 
     def _summary(self, notes: str, ids: list[str]) -> Content:
-        action = Action(PRUNE.name, {"memory": notes, "delete_ids": ids})
-        return self.syntax.spell(action) if self.options.pruning == "learned" else notes
-
-    def _is_scheduled(self, turn: int) -> bool:
-        return self.options.pruning == "scheduled" and turn % (self.options.prune_every + 1) == 0
-
-    def _call(self, opening: Sequence[Message], records: Records, tools: Sequence[Tool], scheduled: bool) -> Call:
-        return self.call([*opening, *itertools.chain(*records.values()), *[self._summarise] * scheduled], tools)
-
-    def _overflows(self, call: Call) -> bool:
-        return 0 < self.options.live_tokens < len(self.codec.encode(call.messages, call.tools))
+        """The reply that replaces the records `ids` with `notes`."""
+        if self._learned:
+            return self.syntax.spell(Action(PRUNE.name, {"memory": notes, "delete_ids": ids}))
+        return notes
 
 
-def _checked_ids(ids: list[str], records: Records) -> list[str]:
-    """The system prompt and the task have no id, so they cannot be named."""
+def _prune(context: Context, ids: Sequence[str]) -> None:
+    """Deletes the named records, or raises `BadCall` and deletes none."""
     if not ids:
         raise BadCall("name at least one id")
-    if any(id not in records for id in ids):
-        raise BadCall(f"nothing was deleted. The ids are: {', '.join(records) or 'none yet'}")
-    return ids
+    if any(id not in context.records for id in ids):
+        raise BadCall(f"nothing was deleted. The ids are: {', '.join(context.records) or 'none yet'}")
+    context.delete(ids)
