@@ -16,13 +16,27 @@ _OBSERVATION = "{observation}\n\nTurns left: {turns}"
 
 
 class Consolidate(Actor):
+    """Writes notes and then one tool call in each reply. The next prompt is the task, that reply and its result.
+
+    Args:
+        config: The run's config.
+        codec: The model's tokenizer and chat template.
+    """
+
     reads = Actor.reads
 
     def __init__(self, config: Config, codec: Codec) -> None:
         super().__init__(config, codec, _TASK, _OBSERVATION)
 
     def __call__(self, mission: Mission) -> Steps:
-        tools, visit, last_turn = self.tools(mission), Visit(mission), list[Message]()
+        """Runs one episode. Each turn yields a `Call`, the reply's notes as a `Memory`, and an `Act`.
+
+        Returns:
+            The `Outcome`. A reply with no valid tool call ends the episode.
+        """
+        tools = self.tools(mission)
+        visit = Visit(mission)
+        last_turn: list[Message] = []
         opening = yield from self.begin(mission, visit)
         turns = self.options.max_turns or mission.turns
         for turn in range(1, turns + 1):
@@ -43,7 +57,7 @@ class Consolidate(Actor):
 
     @staticmethod
     def workload(config: Config) -> Workload:
-        """The largest round of an RL step."""
+        """The sizes of the largest batch of calls in an RL step under `config`, for `plan`."""
         agent = config.agent
         return Workload(
             groups=config.algorithm.problems,
@@ -55,6 +69,12 @@ class Consolidate(Actor):
         )
 
     def demonstrate(self, mission: Mission) -> Demonstration | None:
+        """The teacher's notes and action for each turn, for SFT, or None if the mission has no teacher."""
         moves = mission.teacher()
-        replies = [self.syntax.write(self.fitted(notes, self.syntax.spell(action)), action) for notes, action in moves]
-        return Demonstration(replies, [self.probe_reply(mission, notes) for notes, _ in moves]) if moves else None
+        if not moves:
+            return None
+        replies = []
+        for notes, action in moves:
+            fitted = self.fitted(notes, without=self.syntax.spell(action))
+            replies.append(self.syntax.write(fitted, action))
+        return Demonstration(replies, [self.probe_reply(mission, notes) for notes, _ in moves])

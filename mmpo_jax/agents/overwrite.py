@@ -14,10 +14,12 @@ from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.scoring import last_boxed
 from mmpo_jax.tasks import Reading
 
-_QUESTION, _CHUNK, _MEMORY = "Question: {question}\n\n", "Text:\n{chunk}\n\n", "Notes:\n{memory}\n\n"
+_QUESTION = "Question: {question}\n\n"
+_CHUNK = "Text:\n{chunk}\n\n"
+_MEMORY = "Notes:\n{memory}\n\n"
 _REWRITE = "Rewrite the notes. Keep and add only facts that help to answer the question."
 _MEMORY_PROMPTS = {
-    # All that precedes the memory is the same for a whole group, and is computed once.
+    # With the memory last, a group's rollouts share the question and the chunk as a prefix, which is computed once.
     "shared": _QUESTION + _CHUNK + _MEMORY + _REWRITE,
     "paper": _QUESTION + _MEMORY + _CHUNK + _REWRITE,
 }
@@ -26,11 +28,18 @@ DOCUMENT_TOKENS = 140  # assumed for each of task.documents, as in HotpotQA
 
 
 class Overwrite:
+    """Reads a `Reading` one chunk at a time, and replaces its whole memory with each reply.
+
+    Args:
+        config: The run's config.
+    """
+
     streams = True  # it reads each chunk once, in order
     reads = ("agent.layout", "agent.memory_chars", "agent.memory_prompt", "agent.answer_prompt", "agent.answer_after")
 
     def __init__(self, config: Config) -> None:
-        self._options = options = config.agent
+        options = config.agent
+        self._options = options
         self._anchor = config.algorithm.anchor
         self._opening = [system(Template(options.system_prompt))] if options.system_prompt else []
         if options.answer_after and not options.answer_prompt:
@@ -42,26 +51,41 @@ class Overwrite:
         self.answer_prompt.check("agent.answer_prompt", ["question", "memory"])
 
     def __call__(self, reading: Reading) -> Steps:
+        """Runs one episode: yields a `Call` and the new `Memory` for each chunk, then the `Call` for the answer.
+
+        Returns:
+            The `Outcome`. If `agent.memory_chars` is set, its stat `cuts` counts the memories that were truncated.
+        """
         if not isinstance(reading, Reading):
             raise UserError(
                 f"The overwrite agent reads chunks, and the task gives a {type(reading).__name__}. "
                 "Make its problems mmpo_jax.tasks.Reading, or set agent.name."
             )
         memory: Content = self._options.empty_memory
-        limit, cuts = self._options.memory_chars, 0
+        limit = self._options.memory_chars
+        cuts = 0
         for chunk in reading.chunks:
             prompt = self.memory_prompt.fill(question=reading.question, chunk=chunk, memory=memory, limit=str(limit))
             reply = yield Call([*self._opening, user(prompt)], self._options.memory_tokens)
-            memory = reply.text[:limit] if 0 < limit < len(reply.text) else reply
-            cuts += reply.truncated or memory is not reply
+            too_long = 0 < limit < len(reply.text)
+            memory = reply.text[:limit] if too_long else reply
+            if too_long or reply.truncated:
+                cuts += 1
             yield Memory(memory)
         outcome = yield from self.answer(reading, memory)
         return dataclasses.replace(outcome, stats={**outcome.stats, "cuts": cuts}) if limit else outcome
 
     def answer(self, reading: Reading, memory: Content) -> Generator[Call, Reply, Outcome]:
+        """Yields the `Call` that answers the question from `memory` alone.
+
+        Returns:
+            An `Outcome` with the text after `agent.answer_after`, if that is set, and the stat `phrased`. Otherwise
+            with the last boxed text (or the whole reply), and the stat `boxed`.
+        """
         prompt = self.answer_prompt.fill(question=reading.question, memory=memory)
         reply = yield Call([*self._opening, user(prompt)], self._options.answer_tokens)
-        if phrase := self._options.answer_after:
+        phrase = self._options.answer_after
+        if phrase:
             *before, after = re.split(re.escape(phrase), reply.text, flags=re.IGNORECASE)
             return Outcome(after.strip(" \n:*.") if before else "", {"phrased": float(bool(before))})
         boxed = last_boxed(reply.text)
@@ -69,7 +93,7 @@ class Overwrite:
 
     @staticmethod
     def workload(config: Config) -> Workload:
-        """The largest round of an RL step."""
+        """The sizes of the largest batch of calls in an RL step under `config`, for `plan`."""
         agent = config.agent
         chunk = config.task.chunk_tokens
         shared_chunk = chunk if agent.layout == "shared" else 0
@@ -84,23 +108,34 @@ class Overwrite:
 
     @classmethod
     def exported(cls, config: Config) -> dict[str, str]:
-        """The prompts in full, so that an export outlives a change of the default ones."""
+        """The prompts in full, by `agent` key. An export stores them, so it still works if the defaults change."""
         agent = cls(config)
         return {"memory_prompt": agent.memory_prompt.text, "answer_prompt": agent.answer_prompt.text}
 
     def demonstrate(self, reading: Reading) -> Demonstration | None:
-        """Each memory is the supporting text seen so far; a sentence that a chunk cuts is kept as far as it goes."""
+        """The replies for SFT: a memory for each chunk, then the answer.
+
+        Each memory is the supporting text read so far, which may stop in mid-sentence at the chunk's end.
+
+        Returns:
+            The reading's own demonstration if it has one. Otherwise None if it lacks evidence or answers.
+        """
         if reading.demonstration or not (reading.evidence and reading.answers):
             return reading.demonstration
-        text, memories, probe_replies = "".join(reading.chunks), [], []
+        text = "".join(reading.chunks)
+        memories = []
+        probe_replies = []
         for read in itertools.accumulate(map(len, reading.chunks)):
             seen = [text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read]
             memories.append(" ".join(seen) or self._options.empty_memory)
             probe_replies.append(self._probe_reply(reading, read))
-        phrase, gold = self._options.answer_after, reading.answers[0]
-        return Demonstration([*memories, f"{phrase} {gold}" if phrase else f"\\boxed{{{gold}}}"], probe_replies)
+        phrase = self._options.answer_after
+        gold = reading.answers[0]
+        answer = f"{phrase} {gold}" if phrase else f"\\boxed{{{gold}}}"
+        return Demonstration([*memories, answer], probe_replies)
 
     def _probe_reply(self, reading: Reading, read: int) -> str:
+        """The SFT target for MMPO's probe, after the first `read` characters."""
         missing = dict.fromkeys(item.title or "a fact" for item in reading.evidence if item.end > read)
         found = dict.fromkeys(item.title or "a fact" for item in reading.evidence if item.end <= read)
         if self._anchor == "direct":

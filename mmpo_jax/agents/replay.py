@@ -1,6 +1,5 @@
-"""Turns a user's transcript into a mission and its demonstration, so that the agent itself cuts the contexts."""
+"""Turns a recorded chat into a mission and its demonstration, so that SFT sees the contexts that a rollout would."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -25,14 +24,17 @@ class _Recorded(Environment):
 
 
 def replay(agent: Actor, transcript: Transcript, example: Mission) -> tuple[Mission, Demonstration]:
-    """`example` gives the tools. Calls are respelt in the agent's syntax, and call ids become its record ids."""
-    tools, said = agent.tools(example), [message for message in transcript if message.role != "system"]
+    """See `Actor.replay`. Tool calls are rewritten in the agent's syntax, and their ids become its record ids."""
+    tools = agent.tools(example)
+    said = [message for message in transcript if message.role != "system"]
     turns = [place for place, message in enumerate(said) if message.role == "assistant"]
     if turns[0] != 1 or any(later - place != 2 for place, later in itertools.pairwise(turns)):
         raise UserError("it must be the task, and then assistant messages with one result after each")
     if isinstance(agent, Prune) and agent.options.pruning == "scheduled":
         raise UserError("agent.pruning=scheduled learns from a teacher only, since a chat holds no summaries")
-    replies, observations, ids = list[Content](), list[Observation](), dict[str, str]()
+    replies: list[Content] = []
+    observations: list[Observation] = []
+    ids: dict[str, str] = {}  # from the transcript's call ids to record ids
     for turn, place in enumerate(turns, 1):
         last = place == turns[-1]
         try:
@@ -60,25 +62,32 @@ def replay(agent: Actor, transcript: Transcript, example: Mission) -> tuple[Miss
 
 
 def _reads_as(action: Action, reply: Content, agent: Actor, tools: Sequence[Tool]) -> bool:
-    """Spelling may strip or change characters, so the call is compared with itself as read alone."""
+    """Whether `reply` parses as `action`. Formatting can change characters, so `action` is formatted and parsed too."""
     try:
-        whole, alone = (agent.syntax.read(plain_text(text), tools) for text in (reply, agent.syntax.spell(action)))
+        whole = agent.syntax.read(plain_text(reply), tools)
+        alone = agent.syntax.read(plain_text(agent.syntax.spell(action)), tools)
     except BadCall:
         return False
     return bool(whole and alone and whole.action == alone.action)
 
 
 def _call(message: Said, agent: Actor, tools: Sequence[Tool], last: bool) -> Parsed:
+    """The message's tool call, in any syntax. A last message that has none is the answer."""
     if len(message.calls) > 1:
         raise BadCall("there are several tool calls, and the agent makes one a turn")
     if message.calls:
         return Parsed(message.text.strip(), checked(message.calls[0].name, message.calls[0].arguments, tools))
-    if parsed := Json().read(message.text, tools):
+    parsed = Json().read(message.text, tools)
+    if parsed:
         return parsed
-    answers = last and ANSWER in tools
-    with contextlib.suppress(*[BadCall] * answers):  # a plain answer may hold brackets
-        if parsed := Brackets().read(message.text, tools) or agent.syntax.read(message.text, tools):
-            return parsed
-    if not answers:
+    may_be_answer = last and ANSWER in tools
+    try:
+        parsed = Brackets().read(message.text, tools) or agent.syntax.read(message.text, tools)
+    except BadCall:
+        if not may_be_answer:  # an answer in plain text may hold brackets that are no call
+            raise
+    if parsed:
+        return parsed
+    if not may_be_answer:
         raise BadCall("there is no tool call")
     return Parsed("", Action(ANSWER.name, {"text": message.text.strip()}))

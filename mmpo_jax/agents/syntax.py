@@ -1,4 +1,4 @@
-"""The ways in which a reply spells a tool call."""
+"""The formats of a tool call in a reply: how each is parsed and written."""
 
 import abc
 import dataclasses
@@ -13,7 +13,10 @@ from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.prompts import Content, plain_text
 from mmpo_jax.tasks import Action, Tool
 
+# The JSON in `codec.tool_call_example`: a call of the tool T with the argument A="V", as the chat template writes it.
 _EXAMPLE = re.compile(r'\{\s*"name":\s*"T",\s*"(\w+)":\s*\{\s*"A":\s*"V"\s*\}\s*\}')
+_CALL_START = re.compile(r"\b(\w+)\[")
+_BRACKET = re.compile(r"[\[\]]")
 
 
 class BadCall(Exception):
@@ -33,9 +36,11 @@ class Syntax(abc.ABC):
         """The reply's first call, or None if it attempts none. Raises `BadCall`."""
 
     @abc.abstractmethod
-    def spell(self, action: Action) -> Content: ...
+    def spell(self, action: Action) -> Content:
+        """The action, formatted as a tool call."""
 
     def write(self, before: str, action: Action) -> Content:
+        """A whole reply: the text `before`, then the tool call."""
         return (before, "\n", self.spell(action)) if before else self.spell(action)
 
     def manual(self, tools: Sequence[Tool]) -> str:
@@ -49,6 +54,8 @@ class Syntax(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Json(Syntax):
+    """`{"name": ..., "arguments": {...}}` between an opening and a closing tag. Parsing does without the tags."""
+
     opening: str = "<tool_call>\n"
     key: str = "arguments"
     closing: str = "\n</tool_call>"
@@ -56,13 +63,17 @@ class Json(Syntax):
 
     def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
         mark = self.opening.strip()
-        if not (found := (mark and re.search(re.escape(mark), text)) or re.search(r'(?=\{\s*"name")', text)):
+        found = re.search(re.escape(mark), text) if mark else None
+        if not found:
+            found = re.search(r'(?=\{\s*"name")', text)
+        if not found:
             return None
         try:
             call, _ = json.JSONDecoder(strict=False).raw_decode(text[found.end() :].lstrip())
         except (ValueError, RecursionError):
             raise BadCall("the call is not valid JSON") from None
-        if not isinstance(call, dict) or not isinstance(arguments := call.get(self.key, {}), dict):
+        arguments = call.get(self.key, {}) if isinstance(call, dict) else None
+        if not isinstance(arguments, dict):
             raise BadCall(f'a call is an object with "name" and "{self.key}"')
         return Parsed(text[: found.start()].strip(), checked(call.get("name"), arguments, tools))
 
@@ -78,20 +89,25 @@ class Brackets(Syntax):
         names = {tool.name for tool in tools}
 
         def rank(call: tuple[re.Match[str], int | None]) -> tuple[bool, bool]:
-            """A call that starts its line wins over one that the notes only mention."""
-            return call[0][1] not in names, bool(text[: call[0].start()].rpartition("\n")[2].strip())
+            """Known tools come first. Then a call that starts its line wins over one that the notes only mention."""
+            found, _ = call
+            line_before = text[: found.start()].rpartition("\n")[2]
+            return found[1] not in names, bool(line_before.strip())
 
-        if not (calls := list(_outermost(text, names))):
+        calls = list(_outermost(text, names))
+        if not calls:
             return None
         found, end = min(calls, key=rank)
         if end is None:
             raise BadCall("the call lacks its closing bracket")
-        return Parsed(text[: found.start()].strip(), _positional(_named(found[1], tools), text[found.end() : end]))
+        action = _positional(_named(found[1], tools), text[found.end() : end])
+        return Parsed(text[: found.start()].strip(), action)
 
     def spell(self, action: Action) -> Content:
         joined = _joined(action)
-        balanced = joined.count("[") == joined.count("]")
-        return f"{action.tool}[{joined if balanced else joined.replace('[', '(').replace(']', ')')}]"
+        if joined.count("[") != joined.count("]"):  # the parser would not find the call's end
+            joined = joined.replace("[", "(").replace("]", ")")
+        return f"{action.tool}[{joined}]"
 
 
 class Letters(Syntax):
@@ -116,9 +132,15 @@ class Plain(Syntax):
         if list(main.parameters.values()) != [str] or any(tool.parameters for tool in others):
             raise UserError("agent.calls=plain needs one tool that takes one text. Choose another syntax.")
         fenced = re.search(r"```(?:\w*\n)?(.*?)(?:```|\Z)", text, re.DOTALL)
-        before, said = (text[: fenced.start()], fenced[1]) if fenced else ("", text.strip().partition("\n")[0])
-        if named := [tool for tool in others if said.strip(" \n.").lower() == tool.name]:
-            return Parsed(before.strip(), Action(named[0].name, {}))
+        if fenced:
+            before = text[: fenced.start()]
+            said = fenced[1]
+        else:
+            before = ""
+            said = text.strip().partition("\n")[0]
+        for tool in others:
+            if said.strip(" \n.").lower() == tool.name:
+                return Parsed(before.strip(), Action(tool.name, {}))
         return Parsed(before.strip(), _positional(main, said)) if said.strip() else None
 
     def spell(self, action: Action) -> Content:
@@ -127,13 +149,16 @@ class Plain(Syntax):
 
 def choose_syntax(name: str, codec: Codec) -> Syntax:
     """`auto` is the chat template's own format if it writes calls as JSON, and otherwise brackets."""
-    if name == "auto" and (found := _EXAMPLE.search(example := codec.tool_call_example or "")):
-        return Json(example[: found.start()], found[1], example[found.end() :], native=True)
+    if name == "auto":
+        example = codec.tool_call_example or ""
+        found = _EXAMPLE.search(example)
+        if found:
+            return Json(example[: found.start()], found[1], example[found.end() :], native=True)
     return {"json": Json(), "letters": Letters(), "plain": Plain()}.get(name, Brackets())
 
 
 def checked(name: Any, arguments: Mapping[str, Any], tools: Sequence[Tool]) -> Action:
-    """The action, if the arguments are those of the tool. A number may stand for its text."""
+    """The action, with numbers turned into text. Raises `BadCall` for an unknown tool or wrong arguments."""
     tool = _named(name, tools)
     if arguments.keys() != tool.parameters.keys():
         raise _wrong_arguments(tool)
@@ -155,20 +180,30 @@ def checked(name: Any, arguments: Mapping[str, Any], tools: Sequence[Tool]) -> A
 def _outermost(text: str, names: Collection[str]) -> Iterator[tuple[re.Match[str], int | None]]:
     """Each `word[` that is not inside a call of one of `names`, and where its bracket closes."""
     position = 0
-    while found := re.compile(r"\b(\w+)\[").search(text, position):
-        depth, end = 1, None
-        for bracket in re.compile(r"[\[\]]").finditer(text, found.end()):
-            if not (depth := depth + (1 if bracket[0] == "[" else -1)):
-                end = bracket.start()
-                break
+    for found in _CALL_START.finditer(text):
+        if found.start() < position:
+            continue
+        end = _closing_bracket(text, found.end())
         yield found, end
-        position = found.end() if found[1] not in names else len(text) if end is None else end
+        if found[1] in names:  # skip the call's arguments
+            position = len(text) if end is None else end
+
+
+def _closing_bracket(text: str, start: int) -> int | None:
+    """The index of the `]` that closes a bracket opened just before `start`, if there is one."""
+    depth = 1
+    for bracket in _BRACKET.finditer(text, start):
+        depth += 1 if bracket[0] == "[" else -1
+        if depth == 0:
+            return bracket.start()
+    return None
 
 
 def _named(name: Any, tools: Sequence[Tool]) -> Tool:
-    if not (tool := next((tool for tool in tools if tool.name == name), None)):
-        raise BadCall(f"there is no such tool. Use {', '.join(tool.name for tool in tools)}")
-    return tool
+    for tool in tools:
+        if tool.name == name:
+            return tool
+    raise BadCall(f"there is no such tool. Use {', '.join(tool.name for tool in tools)}")
 
 
 def _wrong_arguments(tool: Tool) -> BadCall:
@@ -177,14 +212,16 @@ def _wrong_arguments(tool: Tool) -> BadCall:
 
 
 def _positional(tool: Tool, text: str) -> Action:
-    """Only the first argument may hold a `|`."""
+    """Parses the arguments `first|second`. Only the first may itself hold a `|`."""
     pieces = text.rsplit("|", len(tool.parameters) - 1) if tool.parameters else text.split()
     if len(pieces) != len(tool.parameters):
         raise _wrong_arguments(tool)
-    values = {
-        name: list(filter(None, map(str.strip, piece.split(",")))) if kind is list else piece.strip()
-        for (name, kind), piece in zip(tool.parameters.items(), pieces, strict=True)
-    }
+    values: dict[str, str | list[str]] = {}
+    for (name, kind), piece in zip(tool.parameters.items(), pieces, strict=True):
+        if kind is list:
+            values[name] = [item.strip() for item in piece.split(",") if item.strip()]
+        else:
+            values[name] = piece.strip()
     return Action(tool.name, values)
 
 

@@ -1,4 +1,4 @@
-"""ALFWorld's household games, played by its own package."""
+"""ALFWorld's household games, run by the `alfworld` package."""
 
 import functools
 import hashlib
@@ -40,7 +40,9 @@ class Game(NamedTuple):
 
 class Household(Environment):
     def __init__(self, game: Game, listed: bool) -> None:
-        self._game, self._listed, self._won = game, listed, False
+        self._game = game
+        self._listed = listed  # whether observations list the admissible commands
+        self._won = False
 
     def reset(self) -> str:
         import textworld
@@ -50,14 +52,19 @@ class Household(Environment):
         with _ENGINE:
             self._world = textworld.start(str(self._game.path), wanted, wrappers=[AlfredDemangler])
             state = self._world.reset()
+        # Keep the room's description, which stands between TextWorld's banner and the goal.
         return state.feedback.partition("Your task is to:")[0].rpartition("=-")[2].strip()
 
     def step(self, action: Action) -> Observation:
+        command = " ".join(action.arguments["command"].lower().split()).rstrip(".")
         with _ENGINE:
-            state, _, _ = self._world.step(" ".join(action.arguments["command"].lower().split()).rstrip("."))
-        self._won, text = bool(state["won"]), state.feedback.strip()
-        commands = f"\nYou can: {', '.join(state['admissible_commands'])}" * (self._listed and not self._won)
-        return Observation(text + commands, self._won, invalid=text == "Nothing happens.")
+            state, _, _ = self._world.step(command)
+        self._won = bool(state["won"])
+        text = state.feedback.strip()
+        invalid = text == "Nothing happens."
+        if self._listed and not self._won:
+            text += f"\nYou can: {', '.join(state['admissible_commands'])}"
+        return Observation(text, done=self._won, invalid=invalid)
 
     def reward(self) -> float:
         return float(self._won)
@@ -95,16 +102,16 @@ class AlfWorld(Task):
 
 
 def _read_games(folder: str) -> list[Game]:
-    root, games = pathlib.Path(folder).expanduser(), []
+    root = pathlib.Path(folder).expanduser()
+    games = []
     for path in sorted(root.rglob("game.tw-pddl")):
         text = TextFile(path).read()
         try:
             [goal, *_] = _GOAL.findall(json.loads(text)["grammar"])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is not an ALFWorld game with a goal ({error!r}). Download it again.") from error
-        games.append(
-            Game(path, path.parent.relative_to(root).as_posix(), goal, hashlib.sha256(text.encode()).hexdigest())
-        )
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        games.append(Game(path, path.parent.relative_to(root).as_posix(), goal, digest))
     if not games:
         raise UserError(f"There is no game.tw-pddl under {folder}. Name a folder that alfworld-download filled.")
     return games

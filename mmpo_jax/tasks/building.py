@@ -1,4 +1,4 @@
-"""Builds a list of problems, each on one host where it can be sent to the others."""
+"""Builds a list of problems, sharing the work between hosts."""
 
 import pickle
 from collections.abc import Sequence
@@ -35,5 +35,5 @@ def _pickled(problem: Problem) -> bytes | None:
         return None
     try:
         return pickle.dumps(problem)
-    except Exception:  # what a task adds to a reading can refuse with any error
+    except Exception:  # a task's own fields can fail to pickle with any error
         return None

@@ -18,7 +18,7 @@ _GENERATED = 8  # conversations
 
 
 class Asking(NamedTuple):
-    user: str  # names the conversation in a bank, where ids could collide
+    user: str  # the conversation's key in a memory bank; its own id may not be unique
     conversation: Conversation
     question: Question
 
@@ -31,10 +31,18 @@ class Splits(NamedTuple):
 
 
 def split_questions(config: Config, kind: str, most: int) -> Splits:
-    """A held-out question is never trained on, wherever else it stands. `most` keeps the first conversations."""
+    """Splits the questions. A held-out one is never trained on, even if the training file repeats it.
+
+    Args:
+        config: Names the files. The first `eval.problems` questions of a fixed shuffle are held out.
+        kind: The kind of question to keep.
+        most: The number of conversations to use from the start of each file, or 0 for all.
+    """
     if most < 0:
         raise UserError(f"task.options.conversations is {most}. Make it at least 1, or 0 for all.")
-    task, inputs, shuffled = config.task, {}, dict[str, list[Asking]]()
+    task = config.task
+    inputs = {}
+    shuffled: dict[str, list[Asking]] = {}
     paths = {"eval": task.eval_data or task.train_data, "train": task.train_data or task.eval_data}
     for split, path in paths.items():
         if split == "eval" or path != paths["eval"]:
@@ -44,17 +52,16 @@ def split_questions(config: Config, kind: str, most: int) -> Splits:
             every = [Asking(f"{split}-{numbers[id(own)]}", own, question) for own, question in asked.questions]
             shuffled[split] = [every[index] for index in np.random.default_rng(0).permutation(len(every))]
         inputs[f"task.{split}_data"] = asked.describe()
-    heldout, rest = shuffled["eval"][: config.eval.problems], shuffled["eval"][config.eval.problems :]
+    heldout = shuffled["eval"][: config.eval.problems]
+    candidates = shuffled.get("train", shuffled["eval"][config.eval.problems :])
     taken = {(one.question.question, one.conversation.sessions) for one in heldout}
-    train = [
-        one for one in shuffled.get("train", rest) if (one.question.question, one.conversation.sessions) not in taken
-    ]
+    train = [one for one in candidates if (one.question.question, one.conversation.sessions) not in taken]
     order = np.random.default_rng(config.seed).permutation(len(train))
-    return Splits([train[index] for index in order], heldout, inputs, not paths["eval"])
+    return Splits([train[index] for index in order], heldout, inputs, generated=not paths["eval"])
 
 
 def _with_questions(conversations: Sequence[Conversation]) -> Sequence[Conversation]:
-    """A file with no questions, such as MSC, is asked for the last reply of each conversation."""
+    """If a file has no questions, as MSC has none, the task is to predict each conversation's last reply."""
     if any(conversation.questions for conversation in conversations):
         return conversations
     return list(map(_last_reply, conversations))
@@ -67,8 +74,11 @@ def _last_reply(conversation: Conversation) -> Conversation:
             f"The conversation {conversation.id} has no question, and no reply in its last session. Add one."
         )
     *before, reply = last.turns
-    question = Question(conversation.id, "\n".join([*map(str, before[-4:]), f"{reply.speaker}:"]), (reply.text,))
-    return Conversation(conversation.id, (*earlier, dataclasses.replace(last, turns=tuple(before[:-4]))), (question,))
+    # The four turns before the reply move out of the history and into the question.
+    prompt = "\n".join([*map(str, before[-4:]), f"{reply.speaker}:"])
+    question = Question(conversation.id, prompt, (reply.text,))
+    shortened = dataclasses.replace(last, turns=tuple(before[:-4]))
+    return Conversation(conversation.id, (*earlier, shortened), (question,))
 
 
 def _generated(sessions: int) -> list[Conversation]:
@@ -76,10 +86,12 @@ def _generated(sessions: int) -> list[Conversation]:
         raise UserError("Name a file of conversations in task.eval_data, or set task.sessions to 2 or more.")
     conversations = []
     for number in range(_GENERATED):
-        story, questions = tell(Difficulty(sessions, len(TOPICS)), "test", np.random.default_rng(number)), []
+        story = tell(Difficulty(sessions, len(TOPICS)), "test", np.random.default_rng(number))
+        questions = []
         for topic, value in story.truths[-1].items():
-            since = max(n for n, before in enumerate([{}, *story.truths[:-1]]) if before.get(topic) != value)
-            answers, evidence = () if value == NONE else (value,), (story.sessions[since].turns[0].id,)
+            last_change = max(n for n, before in enumerate([{}, *story.truths[:-1]]) if before.get(topic) != value)
+            answers = () if value == NONE else (value,)
+            evidence = (story.sessions[last_change].turns[0].id,)
             questions.append(Question(f"{number}-{topic}", part(TOPICS[topic].questions, "test")[0], answers, evidence))
         conversations.append(Conversation(str(number), tuple(story.sessions), tuple(questions)))
     return conversations

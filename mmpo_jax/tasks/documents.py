@@ -1,4 +1,4 @@
-"""People's own material: each question's files, read in order and with nothing added."""
+"""Questions about a user's own files, which are read in order and with no distractors."""
 
 import functools
 import hashlib
@@ -20,14 +20,15 @@ from mmpo_jax.tasks.hotpot import Hotpot
 from mmpo_jax.tasks.interface import Reading
 from mmpo_jax.text import TextFile
 
-_POINTERS = ("files", "file", "paths", "path", "folder", "document")
+_POINTERS = ("files", "file", "paths", "path", "folder", "document")  # the columns that may name a question's files
 _LONGEST_PATH = 250
-_HEADING_TOKENS = 300  # more than a number and a title take
+_HEADING_TOKENS = 300  # an upper bound for a document's number and title
 
 
 class Documents(Hotpot):
     reads = ("task.source", "task.fallback", "task.first_answer_only", "task.corpus", "task.options")
-    has_lengths = needs_documents = False
+    has_lengths = False
+    needs_documents = False
 
     def __init__(self, config: Config, codec: Codec) -> None:
         task = config.task
@@ -35,11 +36,13 @@ class Documents(Hotpot):
         if not task.train_data:
             raise UserError("The documents task reads your questions. Name their file in task.train_data.")
         super().__init__(config, codec)
-        self._most, paths = options["max_chunks"], {"train": task.train_data, "eval": task.eval_data or task.train_data}
+        self._max_chunks = options["max_chunks"]
+        paths = {"train": task.train_data, "eval": task.eval_data or task.train_data}
         self._roots = {split: _root(options["root"], path) for split, path in paths.items()}
         self._questions = {file.resolve() for path in paths.values() if ":" not in path for file in find_shards(path)}
         self._measure = functools.cache(self._measured)
-        self._digests, self._sizes = dict[str, str](), dict[str, list[int]]()
+        self._digests: dict[str, str] = {}
+        self._sizes: dict[str, list[int]] = {}  # each example's tokens, by split
         for split in paths:
             self._check(split)
 
@@ -58,43 +61,52 @@ class Documents(Hotpot):
 
     def _check(self, split: str) -> None:
         """Every file is read once before anything trains, so that a fault in one shows at the start."""
-        digest, self._sizes[split] = hashlib.sha256(self._splits[split].fingerprint.encode()), []
+        digest = hashlib.sha256(self._splits[split].fingerprint.encode())
+        self._sizes[split] = []
         for index, example in enumerate(self._splits[split].examples):
             with placed(f"{self._splits[split].source}, record {index + 1}"):
                 measured = list(map(self._measure, self._files(split, example)))
-                tokens = [*(self._codec.count(own.text) for own in example.documents), *(n for n, _ in measured)]
+                tokens = [self._codec.count(document.text) for document in example.documents]
+                tokens += [count for count, _ in measured]
                 if not any(tokens):
                     raise Malformed(f"it has no text to read under context or {_POINTERS[0]}")
-                least, most = (
-                    sum(tokens) / self._chunk_tokens,
-                    (sum(tokens) + _HEADING_TOKENS * len(tokens)) / self._chunk_tokens,
-                )
-                # Headings add a little, so near the cap the chunks are made and counted.
-                if least > self._most or (
-                    most > self._most and len(self.problem(split, index, np.random.default_rng(0)).chunks) > self._most
-                ):
+                if self._too_long(split, index, tokens):
                     raise Malformed(
-                        f"its documents take more than task.options.max_chunks={self._most} chunks of "
+                        f"its documents take more than task.options.max_chunks={self._max_chunks} chunks of "
                         f"task.chunk_tokens={self._chunk_tokens} (they have {sum(tokens):,} tokens). Raise either"
                     )
-            digest.update("".join(own for _, own in measured).encode())
+            digest.update("".join(text_hash for _, text_hash in measured).encode())
             self._sizes[split].append(sum(tokens))
         self._digests[split] = digest.hexdigest()[:16]
 
+    def _too_long(self, split: str, index: int, tokens: Sequence[int]) -> bool:
+        """Whether an example, whose documents have these numbers of tokens, takes too many chunks."""
+        if sum(tokens) / self._chunk_tokens > self._max_chunks:
+            return True
+        if (sum(tokens) + _HEADING_TOKENS * len(tokens)) / self._chunk_tokens <= self._max_chunks:
+            return False
+        # So near the limit the headings decide, so make the chunks and count them.
+        return len(self.problem(split, index, np.random.default_rng(0)).chunks) > self._max_chunks
+
     def _files(self, split: str, example: Example) -> list[pathlib.Path]:
-        fields, root, files = named_fields(example.extra, _POINTERS), self._roots[split], []
-        for name in (name for key in _POINTERS for name in as_list(as_structure(fields.get(key, [])))):
-            if len(name := str(name).strip().replace("\\", "/")) > _LONGEST_PATH or "\n" in name or "\0" in name:
+        fields = named_fields(example.extra, _POINTERS)
+        root = self._roots[split]
+        files = []
+        entries = (entry for key in _POINTERS for entry in as_list(as_structure(fields.get(key, []))))
+        for entry in entries:
+            name = str(entry).strip().replace("\\", "/")
+            if len(name) > _LONGEST_PATH or "\n" in name or "\0" in name:
                 raise Malformed(f"{name!r:.40} is not a path. Text goes in a column named context")
             try:
                 _inside(root / os.path.expanduser(name), root)
-                files += [_inside(file, root) for file in find_files(name, root)] if name else []
+                if name:
+                    files += [_inside(file, root) for file in find_files(name, root)]
             except UserError as error:
                 raise Malformed(str(error).rstrip(".")) from None
-        return [file for file in files if file not in self._questions]  # they hold the answers
+        return [file for file in files if file not in self._questions]  # a file of questions would leak the answers
 
     def _measured(self, path: pathlib.Path) -> tuple[int, str]:
-        """Its tokens, and a hash of its text."""
+        """A file's number of tokens, and a hash of its text."""
         try:
             text = TextFile(path).read().strip()
         except UserError as error:
@@ -111,7 +123,8 @@ def _root(given: str, questions: str) -> pathlib.Path:
 
 
 def _inside(path: pathlib.Path, root: pathlib.Path) -> pathlib.Path:
-    """A file of questions may come from anyone, and what it points at goes into prompts and run folders."""
-    if not (resolved := path.resolve()).is_relative_to(root):
+    """Resolves `path`, and refuses it outside `root`: untrusted data must not pull private files into prompts."""
+    resolved = path.resolve()
+    if not resolved.is_relative_to(root):
         raise Malformed(f"{path} lies outside {root}. Set task.options.root to a folder that holds every document")
     return resolved

@@ -16,16 +16,19 @@ from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.scoring import qa_scores
 from mmpo_jax.tasks.interface import Evidence, Reading, Task
 
-# A long problem visits each example several times. This many hold HotpotQA's dev split, in about 70 MB.
+# Examples whose documents are cached, since a long problem draws from each several times.
+# HotpotQA's dev split fits, in about 70 MB.
 _KEPT_EXAMPLES = 8192
 
 
 class Hotpot(Task):
     reads: tuple[str, ...] = ("task.source", "task.fallback", "task.first_answer_only", "task.corpus")
-    needs_documents = True  # in the records themselves
+    needs_documents = True  # whether the data records must contain their documents
 
     def __init__(self, config: Config, codec: Codec) -> None:
-        self._codec, self._documents, self._chunk_tokens = codec, config.task.documents, config.task.chunk_tokens
+        self._codec = codec
+        self._documents = config.task.documents
+        self._chunk_tokens = config.task.chunk_tokens
         self._answers = slice(1 if config.task.first_answer_only else None)
         self._splits, notes = load_splits(config.task)
         self.notes = notes + check_splits(self._splits, config.task, documents=self.needs_documents)
@@ -70,7 +73,7 @@ class Hotpot(Task):
         return self._splits[split].describe()
 
     def longest(self, split: str) -> Sequence[int]:
-        """By the question, by the question with about a chunk of its documents, and by all of its text."""
+        """The longest example by three measures: its question alone, with about a chunk of text, and with all text."""
         questions = np.array([len(example.question) for example in self._splits[split].checked])
         texts = np.array([sum(len(item.text) for item in example.documents) for example in self._splits[split].checked])
         return [int((questions + np.minimum(texts, most)).argmax()) for most in (0, 4 * self._chunk_tokens, np.inf)]
@@ -80,7 +83,7 @@ class Hotpot(Task):
 
 
 def _own_documents(example: Example, count: int, rng: np.random.Generator) -> list[Document]:
-    """The supporting documents always, and the example's others as far as there is room. All, if none is marked."""
+    """The example's supporting documents, then its distractors up to `count`. All of them if none is supporting."""
     own = list(dict.fromkeys(example.documents))
     needed = [document for document in own if any(sentence in document.text for sentence in example.supporting)]
     if not needed or not count:
@@ -92,10 +95,11 @@ def _own_documents(example: Example, count: int, rng: np.random.Generator) -> li
 def _other_documents(
     documents_of: Callable[[int], Sequence[Document]], examples: int, seen: set[Document], rng: np.random.Generator
 ) -> Iterator[Document]:
-    """Each unseen document once, in random order: one from each example in turn, so that no pool is ever built."""
+    """Yields the documents not in `seen`, drawing one from each example in turn, so that few need to be loaded."""
     unspent = rng.permutation(examples).tolist()
     while unspent:
-        visiting, unspent = unspent, []
+        visiting = unspent
+        unspent = []
         for index in visiting:
             fresh = [document for document in documents_of(index) if document not in seen]
             if fresh:
@@ -106,14 +110,19 @@ def _other_documents(
 
 
 def _lay_out(documents: Sequence[Document], example: Example) -> tuple[str, tuple[Evidence, ...]]:
-    pieces, evidence, offset = [], dict[str, Evidence](), 0
+    """The numbered documents as one text, and the positions of the example's supporting sentences in it."""
+    pieces = []
+    evidence: dict[str, Evidence] = {}
+    offset = 0
     own = set(example.documents)
     for number, document in enumerate(documents, 1):
         heading = f"Document {number}:\n{document.title}\n" if document.title else f"Document {number}:\n"
-        for sentence in example.supporting if document in own else ():
-            if (found := document.text.find(sentence)) >= 0:
-                start = offset + len(heading) + found
-                evidence.setdefault(sentence, Evidence(document.title, start, start + len(sentence)))
+        if document in own:
+            for sentence in example.supporting:
+                found = document.text.find(sentence)
+                if found >= 0:
+                    start = offset + len(heading) + found
+                    evidence.setdefault(sentence, Evidence(document.title, start, start + len(sentence)))
         pieces.append(heading + document.text)
-        offset += len(pieces[-1]) + 2
+        offset += len(pieces[-1]) + len("\n\n")
     return "\n\n".join(pieces), tuple(sorted(evidence.values(), key=lambda item: item.start))

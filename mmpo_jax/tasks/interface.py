@@ -13,7 +13,13 @@ from mmpo_jax.rollout import Demonstration, Episode, Problem
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """Where a supporting sentence stands in a reading's chunks, joined."""
+    """The position of a supporting sentence, which is `"".join(reading.chunks)[start:end]`.
+
+    Attributes:
+        title: The title of its document, or an empty string.
+        start: The offset of its first character.
+        end: The offset just past its last character.
+    """
 
     title: str
     start: int
@@ -22,12 +28,19 @@ class Evidence:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading(Problem):
-    """A question about a text that is read one chunk at a time."""
+    """A question about a text that is read one chunk at a time.
+
+    Attributes:
+        chunks: The text, in reading order.
+        evidence: The sentences that support the answer. SFT demonstrations are made from them.
+        demonstration: Replies for SFT, in place of those made from `evidence`.
+        extra: The other columns of the data record.
+    """
 
     chunks: tuple[str, ...]
     evidence: tuple[Evidence, ...] = ()
-    demonstration: Demonstration | None = None  # for the warm start, in place of the one made from `evidence`
-    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # the record's other columns
+    demonstration: Demonstration | None = None
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
 
 class Task(abc.ABC):
@@ -43,30 +56,57 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def size(self, split: str) -> int:
-        """The number of problems."""
+        """The number of problems in `split`, which is `train` or `eval`."""
 
     @abc.abstractmethod
     def problem(self, split: str, index: int, rng: np.random.Generator) -> Problem:
-        """One problem, as a function of the arguments and `state` alone. A group's rollouts share it."""
+        """Builds one problem, which all rollouts of a group share. It must depend only on the arguments and `state`.
+
+        Args:
+            split: `train` or `eval`.
+            index: From 0 to `size(split) - 1`.
+            rng: The source of all randomness in the problem.
+
+        Returns:
+            A `Reading` for an agent that reads chunks, or a `Mission` for one that calls tools.
+        """
 
     @abc.abstractmethod
     def score(self, episode: Episode) -> Mapping[str, float]:
-        """The same named scores for every episode, also for one with an empty answer and no stats."""
+        """Scores a finished episode.
+
+        Args:
+            episode: Has the `problem`, the agent's `answer` and its `stats`. The last two may be empty.
+
+        Returns:
+            Scores by name, with the same names for every episode.
+        """
 
     def observe(self, episodes: Sequence[Episode]) -> None:  # noqa: B027 (optional)
         """Sees each training step's scored episodes, and may change `state`."""
 
     def describe(self, split: str) -> Mapping[str, Any]:
-        """What run.json records of the data. A run resumes only if `fingerprint` is unchanged."""
+        """Describes the data of `split` for run.json.
+
+        Returns:
+            Its `source`, its number of `examples` and a `fingerprint`. A run resumes only if that is unchanged.
+        """
         return {"source": type(self).__name__, "examples": self.size(split), "fingerprint": str(self.size(split))}
 
     @staticmethod
     def evaluation_needs_train_data(config: Config) -> bool:
-        """If not, a command that trains nothing reads only `task.eval_data`, where that is set."""
+        """Whether a command that trains nothing must still load `task.train_data` when `task.eval_data` is set."""
         return True
 
     def result_files(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-        """Further JSON-lines files, by name, that `evaluate` writes from one method's results at one length."""
+        """Extra JSON-lines files for `evaluate` to write, such as the input of a benchmark's own scorer.
+
+        Args:
+            rows: One method's results at one length: a row for each problem, with its `id` and `answer`.
+
+        Returns:
+            The records of each file, by the file's name.
+        """
         return {}
 
     def longest(self, split: str) -> Sequence[int]:

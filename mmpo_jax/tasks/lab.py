@@ -20,7 +20,9 @@ from mmpo_jax.rollout import Demonstration, Episode
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.tasks.interface import Reading, Task
 
-PEOPLE, CITIES, CODES = "abcdef", "ABCD", "01234567"
+PEOPLE = "abcdef"
+CITIES = "ABCD"
+CODES = "01234567"
 _FACT_TOKENS = 3  # with its space
 _SIZES = {"train": 100_000, "eval": 10_000}
 _OPTIONS: dict[str, Sequence[Any]] = {
@@ -59,8 +61,10 @@ class Lab(Task):
     generated = True
 
     def __init__(self, config: Config, codec: Codec) -> None:
-        self._options = options = read_options("task.options", config.task.options, _OPTIONS)
-        self._chunks, self._facts = config.task.documents, config.task.chunk_tokens // _FACT_TOKENS
+        options = read_options("task.options", config.task.options, _OPTIONS)
+        self._options = options
+        self._chunks = config.task.documents
+        self._facts = config.task.chunk_tokens // _FACT_TOKENS  # in each chunk
         if config.task.train_data or config.task.eval_data:
             raise UserError("The lab task reads no files. Unset task.train_data and task.eval_data, or use hotpot.")
         if self._chunks < 2 or self._facts < 1:
@@ -74,16 +78,18 @@ class Lab(Task):
     def problem(self, split: str, index: int, rng: np.random.Generator) -> Puzzle:
         name = self._name(split)
         rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
-        world = {
-            subject: values[draw]
-            for subjects, values in ((PEOPLE, CITIES), (CITIES, CODES))
-            for subject, draw in zip(subjects, rng.integers(len(values), size=len(subjects)), strict=True)
-        }
+        world: dict[str, str] = {}
+        for keys, values in ((PEOPLE, CITIES), (CITIES, CODES)):
+            draws = rng.integers(len(values), size=len(keys))
+            world.update({key: values[draw] for key, draw in zip(keys, draws, strict=True)})
         person = PEOPLE[rng.integers(len(PEOPLE))]
         needed = person, world[person]
         others = [subject for subject in world if subject not in needed]
+        # Fill every chunk with distractors, then plant the two needed facts, in order and in different chunks.
         subjects = np.array(others)[rng.integers(len(others), size=(self._chunks, self._facts))]
-        subjects[np.sort(rng.permutation(self._chunks)[:2]), rng.integers(self._facts, size=2)] = needed
+        rows = np.sort(rng.permutation(self._chunks)[:2])
+        columns = rng.integers(self._facts, size=2)
+        subjects[rows, columns] = needed
         chunks = tuple("".join(f"{subject}{world[subject]} " for subject in row) for row in subjects.tolist())
         answers = (world[world[person]],)
         puzzle = Puzzle(
@@ -101,7 +107,7 @@ class Lab(Task):
         return split if split == "train" else self._options["held_out"]
 
     def _teach(self, puzzle: Puzzle, rng: np.random.Generator) -> Demonstration:
-        """The imperfect habit: follow a chain correctly, but mostly that of whoever was named last."""
+        """A flawed teacher. It tracks the person asked about with probability `care`, else whoever was named last."""
         memories = [""]
         for chunk in puzzle.chunks:
             in_view = f"{memories[-1]} {chunk}"

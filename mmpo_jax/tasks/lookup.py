@@ -19,7 +19,8 @@ from mmpo_jax.tasks.environment import Move
 from mmpo_jax.tasks.interface import Task
 from mmpo_jax.tasks.objectives import Objectives, Search, answer, count_objectives, search
 
-KEYS, CODES = "abcdefghijklmnopqrst", "01234567"
+KEYS = "abcdefghijklmnopqrst"
+CODES = "01234567"
 _SIZES = {"train": 100_000, "eval": 10_000}
 _OPTIONS: dict[str, Sequence[Any]] = {"held_out": ("validation", "test"), "care": (0.5,)}
 
@@ -30,7 +31,8 @@ class Lookup(Task):
 
     def __init__(self, config: Config, codec: Codec) -> None:
         self._options = read_options("task.options", config.task.options, _OPTIONS)
-        self._count, self._page_tokens = count_objectives(config, len(KEYS)), config.task.chunk_tokens
+        self._count = count_objectives(config, len(KEYS))
+        self._page_tokens = config.task.chunk_tokens
         if config.task.train_data or config.task.eval_data:
             raise UserError(
                 "The lookup task reads no files. Unset task.train_data and task.eval_data, or use multi_qa."
@@ -72,7 +74,7 @@ class Lookup(Task):
 
 
 def _teach(codes: Mapping[str, str], careful: Sequence[bool]) -> Iterator[Move]:
-    """The poor habit: often note that a page was read, but not what it said."""
+    """A flawed teacher. Where it is not `careful`, it notes that it read a page but not the code on it."""
     notes = ""
     for (key, code), care in zip(codes.items(), careful, strict=True):
         yield Move(notes, search(key))

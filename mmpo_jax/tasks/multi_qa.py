@@ -36,14 +36,16 @@ class MultiQa(Task):
     )
 
     def __init__(self, config: Config, codec: Codec) -> None:
-        task, options = config.task, read_options("task.options", config.task.options, _OPTIONS)
+        task = config.task
+        options = read_options("task.options", task.options, _OPTIONS)
         if options["top_k"] < 1 or not options["timeout"] > 0 or options["retries"] < 0:
             raise UserError("In task.options, make top_k and timeout above 0, and retries at least 0.")
         if task.corpus and task.retrieval_url:
             raise UserError("task.corpus and task.retrieval_url are both set. Keep one.")
-        self._top_k, self._retrievers = options["top_k"], dict[str, retrieval.Retriever]()
+        self._top_k = options["top_k"]
+        self._retrievers: dict[str, retrieval.Retriever] = {}  # by split
         self._answers = slice(1 if task.first_answer_only else None)
-        self._searched = {"source": "", "fingerprint": ""}
+        self._searched = {"source": "", "fingerprint": ""}  # what `describe` appends about the retriever
         if task.retrieval_url:
             server = retrieval.Server(
                 task.retrieval_url, options["timeout"], options["retries"], config.rollout.act_seconds
@@ -66,7 +68,8 @@ class MultiQa(Task):
 
     def problem(self, split: str, index: int, rng: np.random.Generator) -> Objectives:
         others = rng.choice(self.size(split) - 1, self._count - 1, replace=False)
-        examples = [self._splits[split].examples[i] for i in [index, *(others + (others >= index)).tolist()]]
+        others[others >= index] += 1  # skip `index` itself
+        examples = [self._splits[split].examples[i] for i in [index, *others.tolist()]]
         listed = "\n".join(f"{number}. {example.question}" for number, example in enumerate(examples, 1))
         turns = 6 if self._count <= 4 else max(20, self._count + 1)
         return Objectives(
@@ -124,4 +127,5 @@ def _teach(examples: Sequence[Example], searches: int) -> Iterator[Move]:
 
 def _notes(answers: Sequence[str], count: int) -> str:
     known = [f"{number}. {text}" for number, text in enumerate(answers, 1)]
-    return "; ".join([*known, f"Next: question {len(answers) + 1}." if len(answers) < count else "Done."])
+    plan = f"Next: question {len(answers) + 1}." if len(answers) < count else "Done."
+    return "; ".join([*known, plan])

@@ -20,7 +20,8 @@ class Objectives(Mission):
         """EM and F1, summed over the questions and as a mean. All are 0 unless there is one answer for each."""
         said = answer.strip().removesuffix(";").split(";") if len(self.golds) > 1 else [answer]
         each = list(map(qa_scores, said, self.golds)) if len(said) == len(self.golds) else []
-        em, f1 = (sum(scores[name] for scores in each) for name in ("em", "f1"))
+        em = sum(scores["em"] for scores in each)
+        f1 = sum(scores["f1"] for scores in each)
         count = len(self.golds)
         return {"em": em, "f1": f1, "mean_em": em / count, "mean_f1": f1 / count, "success": em == count}
 
@@ -32,7 +33,8 @@ class Search(Environment):
     def step(self, action: Action) -> Observation:
         if action.tool == ANSWER.name:
             return Observation(action.arguments["text"], done=True)
-        if not (query := action.arguments["query"].strip()):
+        query = action.arguments["query"].strip()
+        if not query:
             return Observation("The query is empty.", invalid=True)
         return Observation(self._find(query))
 

@@ -25,15 +25,17 @@ class Bm25:
 
         logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG on itself
         self._index = bm25s.BM25()
-        if not any(tokens := self._words(texts)):
+        tokens = self._words(texts)
+        if not any(tokens):
             raise UserError(
                 "The texts to search hold no word of two or more characters. Check task.corpus or the data."
             )
         self._index.index(tokens, show_progress=False)
 
     def search(self, query: str, count: int) -> list[int]:
-        """The best texts that share a word with the query. Ties go to the earlier one."""
-        if not (known := self._index.get_tokens_ids(self._words([query])[0])):
+        """The indices of the `count` best texts that share a word with the query. Ties go to the earlier one."""
+        known = self._index.get_tokens_ids(self._words([query])[0])
+        if not known:
             return []
         scores = self._index.get_scores_from_ids(known)
         found = np.flatnonzero(scores > 0)
@@ -55,7 +57,14 @@ class Server:
     """Speaks Search-R1's protocol: `POST {queries, topk, return_scores}`. It follows no redirect."""
 
     def __init__(self, url: str, seconds: float, retries: int, patience: float = 60.0) -> None:
-        """A search that has waited for `patience` seconds is never sent, since its episode has given up."""
+        """Checks the address, and sends nothing yet.
+
+        Args:
+            url: The server's address. Without a path, `/retrieve` is added.
+            seconds: The timeout of one request.
+            retries: How often a failed request is repeated.
+            patience: How many seconds a search waits for a free connection. By then its episode has timed out.
+        """
         parts = check_address("task.retrieval_url", url, "/retrieve", query=True)
         self._patience = patience
         self._url = url if parts.path.strip("/") else parts._replace(path="/retrieve").geturl()
@@ -64,7 +73,7 @@ class Server:
             allowed_methods=None,
             status_forcelist=(429, 500, 502, 503, 504),
             backoff_factor=0.25,
-            respect_retry_after_header=False,  # a wait of the server's choosing could outlast the act
+            respect_retry_after_header=False,  # the server could ask for a wait beyond rollout.act_seconds
         )
         # Thousands of episodes may search at once, so they wait for one of a few connections.
         self._pool = urllib3.PoolManager(maxsize=_CONNECTIONS, block=True, retries=retry, timeout=seconds)

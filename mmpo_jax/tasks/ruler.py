@@ -26,7 +26,9 @@ _OPTIONS: dict[str, Sequence[Any]] = {
 }
 _FILLER = ("The tide comes in.", "A bell rings far away.", "Rain falls on the hill.", "Then all is quiet again.")
 _DOCUMENT_TOKENS = 140  # about a HotpotQA paragraph, so that lengths compare between tasks
-_HOPS, _FREQUENT, _VOCABULARY = 4, 3, 200
+_HOPS = 4  # in a chain of variables
+_FREQUENT = 3  # the number of most frequent words asked for
+_VOCABULARY = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,8 +49,11 @@ class Ruler(Task):
 
     def __init__(self, config: Config, codec: Codec) -> None:
         options = read_options("task.options", config.task.options, _OPTIONS)
-        self._kind, self._values, self._codec = options["kind"], options["values"], codec
-        self._tokens, self._chunk_tokens = config.task.documents * _DOCUMENT_TOKENS, config.task.chunk_tokens
+        self._kind = options["kind"]
+        self._values = options["values"]
+        self._codec = codec
+        self._tokens = config.task.documents * _DOCUMENT_TOKENS
+        self._chunk_tokens = config.task.chunk_tokens
         if config.task.train_data or config.task.eval_data or not self._tokens:
             raise UserError("The ruler task makes its own text. Name no data files, and set task.documents above 0.")
 
@@ -87,9 +92,11 @@ class Ruler(Task):
         keys, values, asked = _NEEDLES[self._kind]
         names = _words(rng, keys, string.ascii_lowercase)
         codes = [str(1_000_000 + number) for number in rng.choice(9_000_000, keys * values, replace=False)]
-        codes = [str(uuid.UUID(bytes=rng.bytes(16), version=4)) for _ in codes] if self._values == "uuids" else codes
+        if self._values == "uuids":
+            codes = [str(uuid.UUID(bytes=rng.bytes(16), version=4)) for _ in codes]
         sentences = [f"A secret code for {names[place // values]} is {code}." for place, code in enumerate(codes)]
-        wanted, listed = asked * values, ", ".join(names[:asked])
+        wanted = asked * values
+        listed = ", ".join(names[:asked])
         question = f"What is the secret code for {listed}?" if wanted == 1 else f"List all secret codes for {listed}."
         return _Planted(question, codes[:wanted], rng.permutation(sentences).tolist(), sentences[:wanted])
 
@@ -105,6 +112,7 @@ class Ruler(Task):
         return _Planted(question, words[1 : _FREQUENT + 1], rng.permutation(np.repeat(words, counts)).tolist(), ())
 
     def _bury(self, sentences: Sequence[str], rng: np.random.Generator) -> str:
+        """The haystack: filler text with `sentences` at random positions, in their order."""
         spare = self._tokens - self._codec.count(" ".join(sentences))
         count = max(0, spare * len(_FILLER) // self._codec.count(" " + " ".join(_FILLER)))
         text = list(itertools.islice(itertools.cycle(_FILLER), count))

@@ -63,7 +63,8 @@ def test_gold_paragraphs_are_hidden_among_distinct_others_in_an_order_of_their_o
         }
         for i in range(6)
     ]
-    (data := tmp_path / "qa.json").write_text(json.dumps(records))
+    data = tmp_path / "qa.json"
+    data.write_text(json.dumps(records))
 
     def task(documents):
         config = tiny.smoke(

@@ -76,7 +76,8 @@ def test_on_real_questions_the_search_finds_a_supporting_paragraph(real_data):
 
 def test_a_corpus_replaces_the_paragraphs_and_counts_in_the_fingerprint(tmp_path):
     records = [{"id": 1, "contents": '"Oslo"\nA cold city.'}, {"Title": "Lima", "Text": "A dry city."}, {"text": 7}]
-    (path := tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, records)))
+    path = tmp_path / "corpus.jsonl"
+    path.write_text("\n".join(map(json.dumps, records)))
     assert read_corpus(path) == [Document("Oslo", "A cold city."), Document("Lima", "A dry city."), Document("", "7")]
     made = task(task__corpus=path)
     assert first(made).environment().step(search("dry")).text == "Lima: A dry city."
@@ -95,7 +96,8 @@ def serving(*answers):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             asked.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            if (answer := answers[len(asked) - 1]) is None:
+            answer = answers[len(asked) - 1]
+            if answer is None:
                 release.wait()
                 return
             self.send_response(answer[0])

@@ -49,8 +49,10 @@ def test_a_story_states_its_answer_after_its_stale_values_and_only_in_its_splits
         story = tell(
             Difficulty(2 + seed % 47, facts=1 + seed % 8, asides=("chat",)), split, np.random.default_rng(seed)
         )
-        topic, texts = topic_of(story.question), [session.turns[0].text for session in story.sessions]
-        said = [values for text in texts if (values := values_in(text, topic))]
+        topic = topic_of(story.question)
+        texts = [session.turns[0].text for session in story.sessions]
+        by_session = [values_in(text, topic) for text in texts]
+        said = [values for values in by_session if values]
         assert {*story.stale, story.current} - {NONE} == {value for values in said for value in values}
         assert set(story.stale) <= set(part(TOPICS[topic].values, split)) and story.current not in story.stale
         assert story.current in said[-1] or story.plot == "retraction"
@@ -163,7 +165,8 @@ def test_mistakes(key, value, message):
 @pytest.mark.parametrize("algorithm", ["grpo", "mmpo"])
 def test_it_trains_on_generated_conversations_and_scores_each_checkpoint_on_real_ones(algorithm, tmp_path):
     lines = [{"role": "user", "content": "I live in Oslo."}, {"question": "Where do I live?", "answer": "Oslo"}]
-    (path := tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    path = tmp_path / "chat.jsonl"
+    path.write_text("\n".join(map(json.dumps, lines)))
     config = tiny.smoke("supersede", algorithm__name=algorithm, task__eval_data=path, eval__every=1)
     result = train(config, tmp_path / "run")
     evaluations = [(row["stage"], row["step"], row["eval/n"]) for row in result.metrics if "eval/n" in row]

@@ -9,10 +9,13 @@ from mmpo_jax.data.databases import Table
 
 Rows = list[tuple[Any, ...]]
 
-_SECONDS, _MOST_ROWS = 2.0, 10_000
-_VALUE_BYTES, _SPARE_PAGES = 20_000, 2048
-# With the size of a value, the number of instructions bounds the memory of a sort.
-_INSTRUCTIONS, _INSTRUCTIONS_A_CHECK = 500_000, 100
+_SECONDS = 2.0  # of CPU time for a statement
+_MOST_ROWS = 10_000
+_VALUE_BYTES = 20_000
+_SPARE_PAGES = 2048
+# A limit on SQLite's virtual machine instructions. Together with `_VALUE_BYTES` it bounds the memory of a sort.
+_INSTRUCTIONS = 500_000
+_INSTRUCTIONS_A_CHECK = 100
 _REFUSED = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH, sqlite3.SQLITE_PRAGMA, sqlite3.SQLITE_CREATE_VTABLE)
 _REFUSED_FUNCTIONS = ("load_extension", "fts3_tokenizer")
 
@@ -24,7 +27,8 @@ class Failed(Exception):
 class Sandbox:
     def __init__(self, table: Table) -> None:
         self._name = _quoted(table.name)
-        self._db = db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        self._db = db
         # MySQL, for which the tasks were written, compares text whatever its letter case.
         kinds = [re.sub(r"[^A-Za-z]", "", kind.partition("(")[0]) + " COLLATE NOCASE" for _, kind in table.columns]
         columns = ", ".join(f"{_quoted(name)} {kind}" for (name, _), kind in zip(table.columns, kinds, strict=True))
@@ -38,19 +42,23 @@ class Sandbox:
         for schema in ("main", "temp"):
             db.execute(f"PRAGMA {schema}.max_page_count = {pages}")
         db.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _VALUE_BYTES + max((4 * len(str(r)) for r in table.rows), default=0))
+        longest_row = max((len(str(row)) for row in table.rows), default=0)
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _VALUE_BYTES + 4 * longest_row)
         db.set_authorizer(_authorise)
-        self._most_rows, self._instructions = _MOST_ROWS + len(table.rows), _INSTRUCTIONS + 1000 * len(table.rows)
+        self._most_rows = _MOST_ROWS + len(table.rows)
+        self._instructions = _INSTRUCTIONS + 1000 * len(table.rows)
 
     def run(self, statement: str) -> Rows | None:
         """The rows of a query, or None for a statement that gives none."""
-        deadline, checks = (
-            time.thread_time() + _SECONDS,
-            iter(range(self._instructions // _INSTRUCTIONS_A_CHECK, 0, -1)),
-        )
-        self._db.set_progress_handler(
-            lambda: not next(checks, 0) or time.thread_time() > deadline, _INSTRUCTIONS_A_CHECK
-        )
+        deadline = time.thread_time() + _SECONDS
+        checks_left = self._instructions // _INSTRUCTIONS_A_CHECK
+
+        def over_budget() -> bool:
+            nonlocal checks_left
+            checks_left -= 1
+            return checks_left < 0 or time.thread_time() > deadline
+
+        self._db.set_progress_handler(over_budget, _INSTRUCTIONS_A_CHECK)
         try:
             cursor = self._db.execute(statement)
             rows = cursor.fetchmany(self._most_rows + 1)
@@ -61,7 +69,7 @@ class Sandbox:
         return rows if cursor.description else None
 
     def table(self) -> Rows | None:
-        """None if it cannot be read any more."""
+        """The table's rows, or None if it can no longer be read."""
         try:
             return self.run(f"SELECT * FROM main.{self._name}")
         except Failed:

@@ -28,7 +28,9 @@ class Workbench(Environment):
     grades_unfinished = True
 
     def __init__(self, query: Query, rounds: int) -> None:
-        self._query, self._rounds, self._sandbox = query, rounds, Sandbox(query.table)
+        self._query = query
+        self._rounds = rounds  # statements left
+        self._sandbox = Sandbox(query.table)
         self._result: Rows | None = None
 
     def reset(self) -> str:
@@ -42,10 +44,11 @@ class Workbench(Environment):
         try:
             rows = self._sandbox.run(action.arguments["statement"])
         except Failed as error:
-            return Observation(f"Error: {error}.", not self._rounds, invalid=True)
-        self._result = self._result if rows is None else rows
-        text = "It ran." if rows is None else f"{len(rows)} row(s): {str(rows[:_SHOWN_ROWS])[:2000]}"
-        return Observation(text, not self._rounds)
+            return Observation(f"Error: {error}.", done=not self._rounds, invalid=True)
+        if rows is None:
+            return Observation("It ran.", done=not self._rounds)
+        self._result = rows
+        return Observation(f"{len(rows)} row(s): {str(rows[:_SHOWN_ROWS])[:2000]}", done=not self._rounds)
 
     def reward(self) -> float:
         reference = Sandbox(self._query.table)
@@ -55,6 +58,14 @@ class Workbench(Environment):
 
 
 class Database(Task):
+    """Instructions to carry out in SQL, each on a table of its own.
+
+    Args:
+        config: The run's config. With no data file, a few tasks are generated. A task whose reference statement fails
+            is left out, with a note.
+        codec: Unused.
+    """
+
     reads = ("task.options",)
     has_lengths = False
 
@@ -64,11 +75,14 @@ class Database(Task):
         if self._rounds < 1:
             raise UserError(f"task.options.rounds is {self._rounds}. Make it at least 1.")
         self._paths = {"train": task.train_data or task.eval_data, "eval": task.eval_data or task.train_data}
-        self.generated, self.notes, self._queries = not self._paths["train"], [], dict[str, list[Query]]()
+        self.generated = not self._paths["train"]
+        self.notes = []
+        self._queries: dict[str, list[Query]] = {}  # by path
         for path in dict.fromkeys(self._paths.values()):
             checked = [(query, _fault(query)) for query in (read_queries(path) if path else _generated())]
             self._queries[path] = [query for query, fault in checked if not fault]
-            if faults := [f"{query.id} ({fault})" for query, fault in checked if fault]:
+            faults = [f"{query.id} ({fault})" for query, fault in checked if fault]
+            if faults:
                 self.notes += [
                     f"{len(faults)} task(s) of {path} cannot be graded, and are left out: {', '.join(faults)}"
                 ]
@@ -76,10 +90,13 @@ class Database(Task):
                 raise UserError(f"{self.notes[-1]:.500}. That leaves none. Mend them.")
 
     def size(self, split: str) -> int:
+        """The number of tasks in `split` that can be graded."""
         return len(self._queries[self._paths[split]])
 
     def problem(self, split: str, index: int, rng: np.random.Generator) -> Mission:
+        """Task `index` of `split`, as a mission of at most `task.options.rounds` statements. `rng` is unused."""
         query = self._queries[self._paths[split]][index]
+        moves = [Move("", Action(SQL.name, {"statement": query.sql})), Move("", Action(DONE.name, {}))]
         return Mission(
             id=query.id,
             question=query.instruction,
@@ -87,20 +104,22 @@ class Database(Task):
             tools=(SQL, DONE),
             environment=functools.partial(Workbench, query, self._rounds),
             turns=self._rounds,
-            teacher=lambda: [Move("", Action(SQL.name, {"statement": query.sql})), Move("", Action(DONE.name, {}))][
-                : self._rounds
-            ],
+            teacher=lambda: moves[: self._rounds],
         )
 
     def score(self, episode: Episode) -> Mapping[str, float]:
+        """`success`: 1 if the episode's last result and its table match those of the reference statement, else 0."""
         return {"success": episode.stats.get("reward", 0.0)}
 
     def describe(self, split: str) -> Mapping[str, Any]:
-        fingerprint = hashlib.sha256(ascii(self._queries[path := self._paths[split]]).encode()).hexdigest()[:16]
+        """The `source` of `split`, its number of `examples`, and a `fingerprint` of its tasks and tables."""
+        path = self._paths[split]
+        fingerprint = hashlib.sha256(ascii(self._queries[path]).encode()).hexdigest()[:16]
         return {"source": path or "generated database tasks", "examples": self.size(split), "fingerprint": fingerprint}
 
 
 def _fault(query: Query) -> str:
+    """Why the reference statement fails, or an empty string if it runs."""
     try:
         Sandbox(query.table).run(query.sql)
     except Failed as error:
@@ -110,8 +129,9 @@ def _fault(query: Query) -> str:
 
 def _is_ordered(sql: str) -> bool:
     """Whether the outermost query has an ORDER BY."""
-    sql, count = re.sub(r"'[^']*'|\"[^\"]*\"", "", sql), 1
-    while count:
+    sql = re.sub(r"'[^']*'|\"[^\"]*\"", "", sql)  # drop quoted text
+    count = 1
+    while count:  # drop what is in parentheses, innermost first
         sql, count = re.subn(r"\([^()]*\)", " ", sql)
     return bool(re.search(r"\border\s+by\b", sql, re.IGNORECASE))
 
@@ -119,14 +139,18 @@ def _is_ordered(sql: str) -> bool:
 def _same(rows: Rows | None, wanted: Rows | None, *, ordered: bool) -> bool:
     if rows is None or wanted is None:
         return False
-    ours, theirs = (
-        [tuple(round(x, 4) if type(x) is float else x for x in row) for row in own] for own in (rows, wanted)
-    )
-    return ours == theirs if ordered else collections.Counter(ours) == collections.Counter(theirs)
+    if ordered:
+        return _rounded(rows) == _rounded(wanted)
+    return collections.Counter(_rounded(rows)) == collections.Counter(_rounded(wanted))
+
+
+def _rounded(rows: Rows) -> Rows:
+    return [tuple(round(value, 4) if type(value) is float else value for value in row) for row in rows]
 
 
 def _generated() -> Sequence[Query]:
-    rng, queries = np.random.default_rng(0), list[Query]()
+    rng = np.random.default_rng(0)
+    queries: list[Query] = []
     for name, number in (("books", "pages"), ("parcels", "weight"), ("trees", "height"), ("songs", "plays")):
         rows = [[id, value] for id, value in enumerate(rng.permutation(100)[:20].tolist(), 1)]
         table = Table(name, [("id", "INT"), (number, "INT")], rows)
@@ -136,5 +160,6 @@ def _generated() -> Sequence[Query]:
                 f"List the ids of the {name} with {number} below {n}.": f"SELECT id FROM {name} WHERE {number} < {n}",
                 f"Delete the {name} with {number} of at least {n}.": f"DELETE FROM {name} WHERE {number} >= {n}",
             }
-            queries += [Query(str(id), *pair, table) for id, pair in enumerate(asked.items(), len(queries))]
+            for instruction, sql in asked.items():
+                queries.append(Query(str(len(queries)), instruction, sql, table))
     return queries

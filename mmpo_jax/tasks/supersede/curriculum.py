@@ -11,7 +11,7 @@ _LONGEST = 48  # sessions, unless the held-out conversations have more
 
 
 def difficulty(level: int, full: Difficulty) -> Difficulty:
-    """Level 0 is short and has no chains. Level 1 is `full`, and each above it has half as many sessions again."""
+    """Level 0 is short and has no chains. Level 1 is `full`, and each further level has 1.5 times the sessions."""
     if not level:
         plots = ("kept", "update", "implicit", "retraction")
         return dataclasses.replace(full, sessions=min(full.sessions, 3), plots=plots)
@@ -20,8 +20,12 @@ def difficulty(level: int, full: Difficulty) -> Difficulty:
 
 
 def advance(state: Mapping[str, int], correct: int, played: int, full: Difficulty, needed: float) -> dict[str, int]:
-    level, correct, played = state["level"], state["correct"] + correct, state["played"] + played
+    """The state after `played` more episodes. After each window, the level rises if the share `needed` was correct."""
+    level = state["level"]
+    correct += state["correct"]
+    played += state["played"]
     if played < _WINDOW:
         return {"level": level, "correct": correct, "played": played}
-    rises = correct >= needed * played and difficulty(level + 1, full) != difficulty(level, full)
-    return START | {"level": level + rises}
+    if correct >= needed * played and difficulty(level + 1, full) != difficulty(level, full):
+        level += 1
+    return START | {"level": level}

@@ -15,7 +15,7 @@ _Item = TypeVar("_Item")
 NONE = "none"  # the value of a fact that was retracted
 VALUES = (NONE, *(value for topic in TOPICS.values() for split in SPLITS for value in part(topic.values, split)))
 
-# What happens to a fact after its first statement, and how often.
+# For each plot: the changes to a fact after its first statement, and the plot's sampling weight.
 PLOTS = {
     "kept": ((), 1),
     "update": (("update",), 3),
@@ -25,7 +25,8 @@ PLOTS = {
     "reversion": (("update", "reversion"), 1),
     "retraction": (("retraction",), 1),
 }
-_IN_LAST_SESSION = 0.1  # how often the answer may stand there, so that keeping only the last session does badly
+# The chance that the answer may be in the last session. It is low, so that remembering only that session does badly.
+_IN_LAST_SESSION = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,20 +55,29 @@ class _Event(NamedTuple):
 
 
 def tell(difficulty: Difficulty, split: str, rng: np.random.Generator) -> Story:
-    count, topics = difficulty.sessions, [list(TOPICS)[i] for i in rng.permutation(len(TOPICS))]
-    asked, tracked = topics[0], topics[: difficulty.facts]
+    """Draws a story, in the wording of `split`: first each fact's changes, then the sessions that tell them."""
+    count = difficulty.sessions
+    topics = [list(TOPICS)[i] for i in rng.permutation(len(TOPICS))]
+    asked = topics[0]
+    tracked = topics[: difficulty.facts]
     by_session: list[list[_Event]] = [[] for _ in range(count)]
     unused = {topic: rng.permutation(part(TOPICS[topic].values, split)).tolist() for topic in TOPICS}
-    plots = dict[str, str]()
+    plots: dict[str, str] = {}
     for topic in tracked:
-        # With two sessions, an update can only be in the last.
+        # The fact asked about usually settles before the last session. With two sessions that rules out any update,
+        # so it is then done only half the time.
         early = topic == asked and count > 1 and rng.random() >= (_IN_LAST_SESSION if count > 2 else 0.5)
-        plots[topic] = _plot(difficulty.plots, count - early, rng)
-        events = list(_events(topic, PLOTS[plots[topic]][0], unused[topic], split, rng))
-        for session, event in zip(np.sort(rng.permutation(count - early)[: len(events)]), events, strict=True):
+        available = count - 1 if early else count
+        plots[topic] = _plot(difficulty.plots, available, rng)
+        changes, _ = PLOTS[plots[topic]]
+        events = list(_events(topic, changes, unused[topic], split, rng))
+        chosen = np.sort(rng.permutation(available)[: len(events)])
+        for session, event in zip(chosen, events, strict=True):
             by_session[session].append(event)
 
-    date, sessions, truths = datetime.datetime(2024, 1, 1), [], [dict[str, str]()]
+    date = datetime.datetime(2024, 1, 1)
+    sessions = []
+    truths: list[dict[str, str]] = [{}]
     for number, events in enumerate(by_session, 1):
         events = [events[i] for i in rng.permutation(len(events))]
         sentences = [event.sentence for event in events]
@@ -87,23 +97,35 @@ def tell(difficulty: Difficulty, split: str, rng: np.random.Generator) -> Story:
 
 
 def _plot(allowed: Sequence[str], sessions: int, rng: np.random.Generator) -> str:
-    fitting = [name for name in allowed if len(PLOTS[name][0]) < sessions]
-    return _pick([name for name in fitting for _ in range(PLOTS[name][1])], rng)
+    """Draws, by weight, one of the allowed plots that fit in this many sessions."""
+    weighted = []
+    for name in allowed:
+        changes, weight = PLOTS[name]
+        if len(changes) < sessions:
+            weighted += [name] * weight
+    return _pick(weighted, rng)
 
 
 def _events(
     topic: str, changes: Sequence[str], unused: list[str], split: str, rng: np.random.Generator
 ) -> Iterator[_Event]:
-    """Takes the values that it gives out of `unused`."""
+    """A fact's first statement, then each of its changes. New values are popped from `unused`."""
     values: list[str] = []
     for kind in ("statement", *changes):
-        values.append(NONE if kind == "retraction" else values[0] if kind == "reversion" else unused.pop())
-        if kind == "hint":
-            sentence = _pick(part(TOPICS[topic].hints, split), rng).format(values[-1])
+        if kind == "retraction":
+            value = NONE
+        elif kind == "reversion":
+            value = values[0]
         else:
-            old, new = (_phrase(topic, value, split, rng) for value in (values[-2:][0], values[-1]))
+            value = unused.pop()
+        if kind == "hint":
+            sentence = _pick(part(TOPICS[topic].hints, split), rng).format(value)
+        else:
+            old = _phrase(topic, values[-1] if values else value, split, rng)
+            new = _phrase(topic, value, split, rng)
             sentence = _pick(part(FRAMES[kind], split), rng).format(old=old, new=new)
-        yield _Event(topic, values[-1], sentence)
+        values.append(value)
+        yield _Event(topic, value, sentence)
 
 
 def _phrase(topic: str, value: str, split: str, rng: np.random.Generator) -> str:

@@ -43,11 +43,21 @@ class History(Reading):
 
 
 class Supersede(Task):
+    """Questions about a user's facts, which later sessions update or retract (Patel, arXiv 2606.27472).
+
+    Args:
+        config: The run's config. A split with no data file is generated, and for training it follows a curriculum.
+        codec: The model's tokenizer, which splits long sessions into chunks.
+    """
+
     reads = ("task.sessions", "task.options")
 
     def __init__(self, config: Config, codec: Codec) -> None:
-        task, self._codec, self._empty = config.task, codec, config.agent.empty_memory
-        self._options = options = read_options("task.options", task.options, _OPTIONS)
+        task = config.task
+        options = read_options("task.options", task.options, _OPTIONS)
+        self._options = options
+        self._codec = codec
+        self._empty = config.agent.empty_memory
         self._chunk_tokens = task.chunk_tokens
         self._full = Difficulty(task.sessions, options["facts"], asides_each=options["asides"])
         if task.sessions < 2:
@@ -60,30 +70,35 @@ class Supersede(Task):
                 raise UserError(f"task.options.{key} is {options[key]}. Make it at least 0.")
         paths = {"train": task.train_data, "eval": task.eval_data}
         self._real = {split: read_asked(path, options["kind"]) for split, path in paths.items() if path}
-        self.generated = self.has_lengths = "eval" not in self._real
+        self.generated = "eval" not in self._real
+        self.has_lengths = self.generated
         if list(self._real) == ["eval"]:
             self.notes = ["The training conversations are generated. Only the held-out ones are real."]
         elif len(self._real) == 2:
-            train, held_out = (
-                {(own.sessions, one.question) for own, one in real.questions} for real in self._real.values()
-            )
-            both = len(train & held_out)
-            self.notes = [f"{both} question(s) stand in both the training and the evaluation data."] * bool(both)
+            both = len(_question_keys(self._real["train"]) & _question_keys(self._real["eval"]))
+            self.notes = [f"{both} question(s) stand in both the training and the evaluation data."] if both else []
         self.state = dict(curriculum.START)
 
     def result_files(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-        """The answers in the form that LongMemEval's own scorer reads."""
+        """The file `hypotheses`: each row's id and answer, in the form that LongMemEval's own scorer reads."""
         return {"hypotheses": [{"question_id": row["id"], "hypothesis": row["answer"]} for row in rows]}
 
     def size(self, split: str) -> int:
+        """The number of questions in the file of `split`, or a fixed large number if the split is generated."""
         return len(self._real[split].questions) if split in self._real else _SIZES[split]
 
     def problem(self, split: str, index: int, rng: np.random.Generator) -> History:
+        """Question `index` of the file of `split`, or else a conversation drawn with `rng`.
+
+        Generated training conversations are as hard as the curriculum's level, and at level 0 carry a demonstration.
+        """
         if split in self._real:
             return self._recorded(self._real[split], index, split)
-        name, level = ("train", self.state["level"]) if split == "train" else (self._options["held_out"], None)
+        name = split if split == "train" else self._options["held_out"]
+        level = self.state["level"] if split == "train" else None
+        difficulty = self._full if level is None else curriculum.difficulty(level, self._full)
         rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
-        story = tell(self._full if level is None else curriculum.difficulty(level, self._full), name, rng)
+        story = tell(difficulty, name, rng)
         chunks = self._chunks(story.sessions)
         return History(
             id=f"{name}-{index}-{story.plot}",
@@ -97,27 +112,39 @@ class Supersede(Task):
         )
 
     def score(self, episode: Episode) -> Mapping[str, float]:
+        """Scores whether the episode's answer gives the fact's current value.
+
+        Returns:
+            `correct`, and `net`: that minus the penalties for stale answers and truncated memories. Generated
+            conversations add `stale`, `ambiguous` and `dropped`, and in training the curriculum's `level`.
+        """
         history = episode.problem
         assert isinstance(history, History)
-        # If running on past the cap were free, RL would let the notes decay into repetition.
+        # Without a penalty for exceeding the memory's length limit, RL lets the notes decay into repetition.
         overrun = self._options["cut_penalty"] * episode.stats.get("cuts", 0) / max(1, len(episode.turns))
-        golds, candidates = history.answers or ABSTENTIONS, () if history.stale is None else (*VALUES, *ABSTENTIONS)
+        golds = history.answers or ABSTENTIONS
+        candidates = () if history.stale is None else (*VALUES, *ABSTENTIONS)
         verdict = currency(episode.answer, golds, history.stale or (), candidates)
         if verdict == "correct" and history.trained_on and not only_states(episode.answer, golds, TOPICS):
             verdict = "ambiguous"
+        correct = float(verdict == "correct")
         if history.stale is None:
-            return {"correct": float(verdict == "correct"), "net": (verdict == "correct") - overrun}
-        correct, stale, ambiguous, dropped = (float(verdict == v) for v in ("correct", "stale", "ambiguous", "wrong"))
+            return {"correct": correct, "net": correct - overrun}
+        stale = float(verdict == "stale")
+        ambiguous = float(verdict == "ambiguous")
+        dropped = float(verdict == "wrong")
         net = correct - self._options["stale_penalty"] * (stale + ambiguous) - overrun
         level = {} if history.level is None else {"level": history.level}
         return {"correct": correct, "net": net, "stale": stale, "ambiguous": ambiguous, "dropped": dropped, **level}
 
     def observe(self, episodes: Sequence[Episode]) -> None:
+        """Advances the curriculum by a training step's scored episodes, if the training data is generated."""
         if "train" not in self._real:
             correct = sum(int(episode.scores["correct"]) for episode in episodes)
             self.state = curriculum.advance(self.state, correct, len(episodes), self._full, self._options["promote_at"])
 
     def describe(self, split: str) -> Mapping[str, Any]:
+        """The `source` of `split`, its number of `examples`, and a `fingerprint` of its file or of the wording."""
         if split in self._real:
             return self._real[split].describe()
         name = split if split == "train" else self._options["held_out"]
@@ -148,10 +175,16 @@ class Supersede(Task):
 
         A model that has never seen a value replaced does not try it, and then RL has nothing to reward.
         """
-        noted, notes = dict[str, str](), []
+        noted: dict[str, str] = {}
+        notes = []
         for before, truth in itertools.pairwise([{}, *story.truths]):
             for topic, value in truth.items():
                 if topic not in before or (value != before[topic] and rng.random() < self._options["care"]):
                     noted[topic] = value
             notes.append("; ".join(f"{topic}: {value}" for topic, value in noted.items()) or self._empty)
         return Demonstration([*notes, f"{story.topic}: {noted[story.topic]}"])
+
+
+def _question_keys(asked: Asked) -> set[tuple[Sequence[Session], str]]:
+    """Each question's sessions and text, which identify it across files."""
+    return {(conversation.sessions, question.question) for conversation, question in asked.questions}

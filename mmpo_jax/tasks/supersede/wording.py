@@ -9,7 +9,8 @@ def part(listed: str, split: str) -> list[str]:
     """The first half of a list is for training, and a quarter each for validation and test."""
     items = [item.strip() for item in listed.split("|")]
     quarter = len(items) // 4
-    return [items[: -2 * quarter], items[-2 * quarter : -quarter], items[-quarter:]][SPLITS.index(split)]
+    parts = items[: -2 * quarter], items[-2 * quarter : -quarter], items[-quarter:]
+    return parts[SPLITS.index(split)]
 
 
 class Topic(NamedTuple):

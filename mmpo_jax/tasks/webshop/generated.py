@@ -15,14 +15,18 @@ _OPTIONS = {"color": ("black", "blue", "green", "red", "white"), "size": ("small
 
 
 def generate_shop(count: int = 200) -> Shop:
-    shop, rng = Shop(), np.random.default_rng(0)
+    shop = Shop()
+    rng = np.random.default_rng(0)
 
     def some(values: tuple[str, ...], size: int) -> tuple[str, ...]:
         return tuple(rng.choice(values, size, replace=False).tolist())
 
     for number in range(count):
-        [department], [brand], attributes = some(tuple(_KINDS), 1), some(_BRANDS, 1), some(_ATTRIBUTES, 2)
-        asin, [kind] = f"P{number:03}", some(_KINDS[department], 1)
+        asin = f"P{number:03}"
+        [department] = some(tuple(_KINDS), 1)
+        [brand] = some(_BRANDS, 1)
+        attributes = some(_ATTRIBUTES, 2)
+        [kind] = some(_KINDS[department], 1)
         shop.products[asin] = Product(
             asin=asin,
             name=f"{brand} {attributes[0]} {kind}",

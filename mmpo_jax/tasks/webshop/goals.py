@@ -10,7 +10,8 @@ import numpy as np
 from mmpo_jax.data.shop import Instruction, Product
 
 _NOT_NOUNS = frozenset({"an", "and", "at", "by", "for", "from", "in", "of", "on", "or", "the", "to", "with"})
-_PRICE_STEP, _HIGHEST_LIMIT = 10, 990
+_PRICE_STEP = 10
+_HIGHEST_LIMIT = 990
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,17 +24,23 @@ class Goal:
 
 
 def price(product: Product) -> float:
-    """Of a range, a point that depends on the product alone."""
+    """The product's price. If it has a range of prices, a hash of its id picks a point in it."""
     low, high = product.prices[0], product.prices[-1]
     return round(low + (high - low) * zlib.crc32(ascii(product.asin).encode()) / 2**32, 2)
 
 
 def draw_goal(instruction: Instruction, product: Product, rng: np.random.Generator) -> Goal:
-    """Adds a price limit, the higher of two of the next four tens, and to a synthetic instruction its options."""
-    text, options, limit = instruction.text.strip("."), instruction.options, float("inf")
+    """Completes an instruction with a random price limit and, if it is synthetic, random options.
+
+    The limit is the higher of two draws from the four multiples of ten just above the product's price.
+    """
+    text = instruction.text.strip(".")
+    options = instruction.options
+    limit = float("inf")
     if options is None:
         chosen = {name: values[rng.integers(len(values))] for name, values in sorted(product.options.items())}
-        text += " with " * bool(chosen) + ", and ".join(f"{name}: {value}" for name, value in chosen.items())
+        if chosen:
+            text += " with " + ", and ".join(f"{name}: {value}" for name, value in chosen.items())
         options = tuple(chosen.values())
     limits = [ten for ten in range(_PRICE_STEP, _HIGHEST_LIMIT + 1, _PRICE_STEP) if ten > price(product)][:4]
     if len(limits) > 1:
@@ -43,7 +50,10 @@ def draw_goal(instruction: Instruction, product: Product, rng: np.random.Generat
 
 
 def reward(goal: Goal, bought: Product, attributes: Sequence[str], options: Sequence[str]) -> float:
-    """`attributes` are those of the product bought, and `options` the values chosen."""
+    """WebShop's reward: the share of the goal's attributes, options and price that is met, times a type match.
+
+    `attributes` are those of the product bought, and `options` the values chosen.
+    """
     texts = [text.lower() for text in (bought.name, " ".join(bought.bullets), bought.description)]
     met = [
         *(matches(wanted, attributes) or any(wanted.lower() in text for text in texts) for wanted in goal.attributes),
@@ -65,6 +75,7 @@ def matches(wanted: str, offered: Iterable[str]) -> bool:
 
 
 def _type_reward(wanted: Product, bought: Product) -> float:
+    """How far the product bought is of the type wanted, judged by its title, search query and categories."""
     nouns = _nouns(wanted.name)
     share = len(set(nouns) & set(_nouns(bought.name))) / len(nouns) if nouns else 0.2
     if share < 0.1:

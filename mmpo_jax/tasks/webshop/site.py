@@ -14,14 +14,19 @@ TOOLS = (
     Tool("search", "Lists products.", {"query": str}),
     Tool("click", "Presses a [button] of the page. Choose the options, then press Buy Now.", {"button": str}),
 )
-_PAGE, _RESULTS = 10, 50
-_BUY, _NEXT, _BACK, _HOME = "Buy Now", "Next >", "< Prev", "Back to Search"
+_PAGE = 10  # results on a page
+_RESULTS = 50
+_BUY = "Buy Now"
+_NEXT = "Next >"
+_BACK = "< Prev"
+_HOME = "Back to Search"
 _Buttons = Mapping[str, Callable[[], Observation]]
 
 
 class Catalogue:
     def __init__(self, shop: Shop) -> None:
-        self.attributes, self._products = shop.attributes, list(shop.products.values())
+        self.attributes = shop.attributes
+        self._products = list(shop.products.values())
         self._index = Bm25([_indexed(product) for product in self._products])
 
     def search(self, query: str) -> list[Product]:
@@ -30,15 +35,18 @@ class Catalogue:
 
 class Site(Environment):
     def __init__(self, catalogue: Catalogue, goal: Goal) -> None:
-        self._catalogue, self._goal = catalogue, goal
+        self._catalogue = catalogue
+        self._goal = goal
         self._buttons: _Buttons = {}
-        self._results, self._reward = list[Product](), 0.0
+        self._results: list[Product] = []
+        self._reward = 0.0
 
     def step(self, action: Action) -> Observation:
         if action.tool == "search":
             self._results = self._catalogue.search(action.arguments["query"])
             return self._result_page(0)
-        if press := self._buttons.get(_label(action.arguments["button"])):
+        press = self._buttons.get(_label(action.arguments["button"]))
+        if press:
             return press()
         return Observation("This page has no such button.", invalid=True)
 
@@ -46,7 +54,7 @@ class Site(Environment):
         return self._reward
 
     def _show(self, buttons: _Buttons, lines: Sequence[str], inline: _Buttons | None = None) -> Observation:
-        """A page with a row of `buttons` on top, so that cutting it loses none. `inline` ones stand in its lines."""
+        """Shows a page. `buttons` go on top, where truncation spares them. `inline` ones already appear in `lines`."""
         buttons = {_HOME: self._home, **buttons}
         self._buttons = {_label(name): press for name, press in {**(inline or {}), **buttons}.items()}
         return Observation("\n".join([" ".join(f"[{name}]" for name in buttons), *lines]))
@@ -57,8 +65,11 @@ class Site(Environment):
 
     def _result_page(self, page: int) -> Observation:
         shown = self._results[page * _PAGE : (page + 1) * _PAGE]
-        buttons = {_BACK: lambda: self._result_page(page - 1)} if page else {}
-        buttons |= {_NEXT: lambda: self._result_page(page + 1)} if self._results[(page + 1) * _PAGE :] else {}
+        buttons = {}
+        if page > 0:
+            buttons[_BACK] = lambda: self._result_page(page - 1)
+        if len(self._results) > (page + 1) * _PAGE:
+            buttons[_NEXT] = lambda: self._result_page(page + 1)
         lines = [f"[{product.asin}] {product.name} ${goals.price(product):.2f}" for product in shown]
         items = {product.asin: functools.partial(self._item_page, product, {}, page) for product in shown}
         return self._show(buttons, [f"{len(self._results)} results, page {page + 1}", *lines], items)
@@ -68,7 +79,7 @@ class Site(Environment):
             return self._show({_BACK: lambda: self._item_page(product, chosen, page)}, lines)
 
         def choose(value: str) -> Observation:
-            # A value that several options offer goes to the first that lacks it.
+            # If several options offer this value, prefer one that is still unset, then one set to another value.
             offering = [name for name, values in product.options.items() if value in values]
             name = min(offering, key=lambda name: (name in chosen, chosen.get(name) == value))
             return self._item_page(product, {**chosen, name: value}, page)
@@ -95,21 +106,25 @@ class Site(Environment):
 def buy(catalogue: Catalogue, goal: Goal) -> Iterator[Move]:
     """A scripted buyer who knows the right product. It searches for the kind wanted, or failing that by name."""
     product = goal.product
-    for query in (" ".join([product.query, *goal.attributes]), product.name):
-        if product in (found := catalogue.search(query))[: _PAGE if query != product.name else None]:
-            break
-    else:
+    query = " ".join([product.query, *goal.attributes])
+    found = catalogue.search(query)
+    if product not in found[:_PAGE]:
+        query = product.name
+        found = catalogue.search(query)
+    if product not in found:
         return
     yield Move("Next: search.", search(query))
     for _ in range(found.index(product) // _PAGE):
         yield Move("Not on this page.", _click(_NEXT))
     yield Move(f"{product.asin} fits.", _click(product.asin))
     offered = [value for values in product.options.values() for value in values]
-    values = [
-        max(offered, key=lambda v: (v == wanted, goals.similarity(wanted, v))) for wanted in goal.options if offered
-    ]
+    values = [_closest(wanted, offered) for wanted in goal.options] if offered else []
     for number, value in enumerate([*values, _BUY]):
         yield Move(f"On {product.asin}. Chosen: {', '.join(values[:number]) or 'nothing'}.", _click(value))
+
+
+def _closest(wanted: str, offered: Sequence[str]) -> str:
+    return max(offered, key=lambda value: (value == wanted, goals.similarity(wanted, value)))
 
 
 def _click(button: str) -> Action:

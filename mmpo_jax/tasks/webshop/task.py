@@ -20,30 +20,43 @@ from mmpo_jax.tasks.webshop.generated import generate_shop
 from mmpo_jax.tasks.webshop.goals import draw_goal
 
 _OPTIONS = {"goals": ("all", "human", "synthetic")}
-_HELD_OUT = 5  # one product in so many
+_HELD_OUT = 5  # every fifth product is held out
 
 
 class WebShop(Task):
+    """Find and buy the product that an instruction describes, with the tools `search` and `click`.
+
+    Args:
+        config: The run's config. With no data file, a small catalogue is generated. Without `task.eval_data`, the
+            goals of every fifth product are held out.
+        codec: Unused.
+    """
+
     reads = ("task.corpus", "task.options")
 
     def __init__(self, config: Config, codec: Codec) -> None:
-        task, kind = config.task, read_options("task.options", config.task.options, _OPTIONS)["goals"]
+        task = config.task
+        kind = read_options("task.options", task.options, _OPTIONS)["goals"]
         named = {key: task[key] for key in ("corpus", "train_data", "eval_data") if task[key]}
         read = {paths: read_shop(paths) for paths in named.values()}
-        self.generated, self._source = not named, " and ".join(read) or "a generated catalogue"
+        self.generated = not named
+        self._source = " and ".join(read) or "a generated catalogue"
         shops = list(read.values()) or [generate_shop()]
-        self._shop, self.notes = _merged(shops), []
+        self._shop = _merged(shops)
+        self.notes = []
         if not self._shop.products:
             raise UserError(
                 f"{self._source} holds no products. Name the catalogue too, with a comma between the files."
             )
-        if repeats := sum(shop.repeats for shop in shops):
+        repeats = sum(shop.repeats for shop in shops)
+        if repeats:
             self.notes = [f"{repeats} product(s) repeat an asin. The first of each is kept."]
         if task.eval_data:
             trained = read.get(task.train_data or task.corpus, Shop())
             splits = {"train": trained.instructions, "eval": read[task.eval_data].instructions}
             self._goals = {split: self._usable(listed, kind) for split, listed in splits.items()}
-            if both := set(self._goals["train"]) & set(self._goals["eval"]):
+            both = set(self._goals["train"]) & set(self._goals["eval"])
+            if both:
                 self.notes = [*self.notes, f"{len(both)} goal(s) stand in both the training and the evaluation data."]
         else:
             self._goals = _held_out(self._usable(self._shop.instructions, kind))
@@ -55,12 +68,15 @@ class WebShop(Task):
 
     @staticmethod
     def evaluation_needs_train_data(config: Config) -> bool:
-        return bool(config.task.train_data)  # its training files may hold the catalogue
+        """True if `config` names training files, since they may hold the catalogue."""
+        return bool(config.task.train_data)
 
     def size(self, split: str) -> int:
+        """The number of goals in `split`."""
         return len(self._goals[split])
 
     def problem(self, split: str, index: int, rng: np.random.Generator) -> Mission:
+        """Goal `index` of `split` as a mission. `rng` draws its price limit, and a synthetic goal's options."""
         instruction = self._goals[split][index]
         goal = draw_goal(instruction, self._shop.products[instruction.asin], rng)
         return Mission(
@@ -73,10 +89,12 @@ class WebShop(Task):
         )
 
     def score(self, episode: Episode) -> Mapping[str, float]:
+        """WebShop's `reward` for the episode's purchase, from 0 to 1, and `success`: whether it is 1."""
         reward = episode.stats.get("reward", 0.0)
         return {"reward": reward, "success": reward == 1}
 
     def describe(self, split: str) -> Mapping[str, Any]:
+        """The `source` of `split`, its number of `examples`, and a `fingerprint` of its goals and the catalogue."""
         digest = hashlib.sha256(ascii(self._goals[split]).encode())
         for asin, product in self._shop.products.items():
             digest.update(ascii((product, self._shop.attributes.get(asin))).encode())
@@ -89,7 +107,8 @@ class WebShop(Task):
     def _usable(self, instructions: Sequence[Instruction], kind: str) -> list[Instruction]:
         wanted = [i for i in instructions if kind in ("all", "synthetic" if i.options is None else "human")]
         usable = [i for i in wanted if i.attributes and i.asin in self._shop.products]
-        if left := len(wanted) - len(usable):
+        left = len(wanted) - len(usable)
+        if left:
             self.notes = [*self.notes, f"{left} instruction(s) are left out: they lack their product or any attribute."]
         return usable
 
