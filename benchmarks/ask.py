@@ -15,14 +15,14 @@ from benchmarks import measure
 from mmpo_jax import cli
 from mmpo_jax.data.generated import generate
 from mmpo_jax.evaluation import ask
-from mmpo_jax.experiment.models import open_policy
+from mmpo_jax.experiment.models import open_model
 from mmpo_jax.process import compiling
 from mmpo_jax.runs import model_config
 
 
 def time_ask(model: str, tokens: int, overrides: dict[str, str]) -> dict[str, float | str]:
     config, examples = model_config(model, {"compile_cache": "", **overrides}), generate("validation", 100)
-    codec, rng, written = open_policy(config).codec, np.random.default_rng(0), 0
+    codec, rng, written = open_model(config).codec, np.random.default_rng(0), 0
     paragraphs = [document.text + "\n" for example in examples for document in example.documents]
     with tempfile.TemporaryDirectory() as folder:
         with (path := pathlib.Path(folder, "document.txt")).open("w") as file:

@@ -42,6 +42,7 @@ from mmpo_jax.config import Config, load_config
 from mmpo_jax.data.qa import read_qa
 from mmpo_jax.evaluation import evaluate
 from mmpo_jax.experiment.building import Experiment, build
+from mmpo_jax.experiment.models import Model
 from mmpo_jax.experiment.problems import heldout_problems
 from mmpo_jax.experiment.setup import Setup, prepare
 from mmpo_jax.experiment.sources import open_source
@@ -107,7 +108,7 @@ class StandIn:
     can_score = True
     collective = True
 
-    def __init__(self, setup: Setup, text_ids: Annotated[HostArray, "T"], clock: Clock) -> None:
+    def __init__(self, setup: Setup | Model, text_ids: Annotated[HostArray, "T"], clock: Clock) -> None:
         self.codec, self.context = setup.codec, setup.context
         self._text_ids, self._clock = text_ids, clock
 
@@ -275,7 +276,8 @@ def play_step(experiment: Experiment, backend: Any, clock: Clock) -> list[Any]:
     with clock.phase("the probe's prompts"):
         experiment.probe.measure(groups, backend)
     with clock.phase("credit"):
-        return experiment.credit.assign(groups)
+        experiment.credit.assign(groups)
+        return experiment.credit.samples(groups)
 
 
 def time_step(config: Config, text_ids: Annotated[HostArray, "T"], pod_hosts: int = POD_HOSTS) -> float:
@@ -317,8 +319,8 @@ def time_step(config: Config, text_ids: Annotated[HostArray, "T"], pod_hosts: in
 def time_evaluation(config: Config, text_ids: Annotated[HostArray, "T"], out: pathlib.Path) -> float:
     """The CPU time of all of `evaluate` on one host, over that of tokenising each of its chunks once."""
     clock = Clock()
-    stand_in = mock.patch.object(Setup, "backend", lambda setup, *_: StandIn(setup, text_ids, clock))
-    no_weights = mock.patch.object(Setup, "describe", lambda setup: {"source": "stand-in", "fingerprint": "none"})
+    stand_in = mock.patch.object(Model, "backend", lambda opened, *_: StandIn(opened, text_ids, clock))
+    no_weights = mock.patch.object(Model, "describe", lambda opened: {"source": "stand-in", "fingerprint": "none"})
     with stand_in, no_weights, clock.phase("loading, building, counting, agents, saving"):
         evaluate(config, out)
     setup = prepare(config)

@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
 
+from mmpo_jax.agents.overwrite import DOCUMENT_TOKENS
 from mmpo_jax.backends.engine import engine, prefill
 from mmpo_jax.backends.engine.decode import Cursors
 from mmpo_jax.config import Config, load_config
@@ -70,7 +71,7 @@ def rounds(config: Config, rng: np.random.Generator) -> Iterator[list[Request]]:
     groups, size = config.algorithm.problems, config.algorithm.group_size
     written = np.zeros((groups, size), np.int32)
     chunk = config.task.chunk_tokens
-    texts = rng.normal(sizing.DOCUMENT_TOKENS * config.task.documents, 70 * config.task.documents**0.5, groups)
+    texts = rng.normal(DOCUMENT_TOKENS * config.task.documents, 70 * config.task.documents**0.5, groups)
 
     def tokens(count: float) -> HostArray:
         return rng.integers(2, 150_000, max(0, int(count)), np.int32)

@@ -18,7 +18,7 @@ from mmpo_jax.backends.scripted import scripted_call
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import evaluate
 from mmpo_jax.experiment import problems as heldout
-from mmpo_jax.experiment.setup import Setup
+from mmpo_jax.experiment.models import Model
 from mmpo_jax.rollout import Problem
 from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
@@ -151,7 +151,7 @@ def test_evaluate_builds_each_problem_once_for_all_methods_and_counts_its_tokens
         monkeypatch.setattr(Hotpot, "problem", counting)
 
     monkeypatch.setattr("mmpo_jax.evaluation.by_length.announce", after_the_checks)
-    monkeypatch.setattr(Setup, "backend", lambda setup, *_: Echo(setup.codec))
+    monkeypatch.setattr(Model, "backend", lambda setup, *_: Echo(setup.codec))
     evaluate(config, tmp_path)
     assert list(built.values()) == [1] * 6
     for config.task.documents in (2, 3):

@@ -1,5 +1,6 @@
 """The tiny model and its configs, shared by the tests."""
 
+import dataclasses
 import functools
 import math
 
@@ -9,6 +10,7 @@ import pytest
 
 from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.config import defaults, load_config
+from mmpo_jax.experiment.building import make_credit
 from mmpo_jax.experiment.sources import open_source
 from mmpo_jax.models import Decoder, init_lora, make_mesh
 from mmpo_jax.models.tokenizer import tiny_tokenizer
@@ -53,3 +55,12 @@ _apply = jax.jit(lambda decoder, variables, ids: decoder.apply(variables, ids), 
 
 def smoke(config="hotpot", **overrides):
     return load_config(f"{config}:smoke", {key.replace("__", "."): value for key, value in overrides.items()})
+
+
+def samples(groups, reward, seed=(), **overrides):
+    """Credits the groups by a reward, with GRPO unless `overrides` say otherwise. Returns the calls to train."""
+    config = smoke(**{"algorithm__name": "grpo", **overrides})
+    credit = dataclasses.replace(make_credit(config, ["f1"]), reward=reward)
+    credit.begin_step(seed)
+    credit.assign(groups)
+    return credit.samples(groups)

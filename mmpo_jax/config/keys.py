@@ -198,7 +198,7 @@ KEYS = {
     "agent.options": Key({}, "the agent's own keys", SCORED | OWN),
     "algorithm.name": Key(
         "mmpo",
-        "[`mmpo`, `grpo`, `memagent`, `dcpo`](methods.md) or [`module:Class`](extending.md#algorithms)",
+        "[`mmpo`, `grpo`, `memagent`, `dcpo`](methods.md) or [`module:Class`](algorithms.md)",
         RL | TRAINER,
     ),
     "algorithm.problems": Key(8, "problems in a step", RL, _ABOVE_0),

@@ -61,7 +61,8 @@ def algorithm_factory(config: Config) -> Any:
 def agent_factory(config: Config) -> Any:
     """What `agent.name` names: something that makes an agent, or a frozen-model method."""
     name = config.agent.name
-    return built_in_agent(name) or resolve("agent.name", name, AGENTS | FROZEN_METHODS, "config", optional="codec")
+    known: dict[str, Any] = AGENTS | FROZEN_METHODS  # for the message about an unknown name
+    return built_in_agent(name) or resolve("agent.name", name, known, "config", optional="codec")
 
 
 def built_in_agent(name: str) -> Any:

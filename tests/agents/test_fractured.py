@@ -7,7 +7,6 @@ import pytest
 
 from mmpo_jax.agents.prune import PRUNE
 from mmpo_jax.agents.syntax import Brackets, Parsed
-from mmpo_jax.algorithms.credit import Credit
 from mmpo_jax.backends.engine.scoring import score_rows
 from mmpo_jax.rollout import contexts
 from mmpo_jax.rollout.requests import Sampling
@@ -38,7 +37,7 @@ def test_each_sampled_token_is_trained_once_at_its_own_logprob_and_nothing_else_
     episodes = [episode for group in groups for episode in group]
     assert {len(episode.turns) for episode in episodes} >= {0, 1, 2} and len({len(e.calls) for e in episodes}) > 2
 
-    samples = Credit(lambda episode: episode.stats["total_tokens"]).assign(groups)
+    samples = tiny.samples(groups, lambda episode: episode.stats["total_tokens"])
     batch = Learner(engine.model, {}, Objective(temperature=2.0), Optimizer(1.0, 0.0), 512).fold(samples)
     entries = collections.Counter()
     for rows in batch.rows:

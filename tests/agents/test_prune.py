@@ -4,7 +4,6 @@ import threading
 import numpy as np
 import pytest
 
-from mmpo_jax.algorithms.credit import Credit
 from mmpo_jax.backends.scripted import Script
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Problem, contexts
@@ -75,7 +74,7 @@ def test_a_bad_call_costs_one_turn_and_changes_nothing(bad):
 )
 def test_breaking_a_limit_earns_less_than_a_wrong_answer(limit, options, replies):
     group = [play(agent(**options), some) for some in (replies, ["answer[y]"], ["answer[x]"])]
-    Credit(lambda episode: episode.problem.scores(episode.answer)["success"]).assign([group])
+    tiny.samples([group], success)
     assert [episode.reward for episode in group] == [-0.1, 0, 1]
     assert not group[0].stats["edits"]
     assert group[0].stats[limit] and group[0].stats["broke_limit"] and not group[1].stats["broke_limit"]
@@ -102,7 +101,9 @@ def test_a_faulty_environment_fails_its_episode_and_is_no_wrong_answer(name):
     groups = run_episodes(agent(name), missions, Script(["answer[x]"] * 8, CODEC, 999), GREEDY, act_seconds=1)
     release.set()
     episodes = [episode for (episode,) in groups]
-    [samples] = Credit(lambda episode: episode.problem.scores(episode.answer)["em"], scale=False).assign([episodes])
+    [samples] = tiny.samples(
+        [episodes], lambda episode: episode.problem.scores(episode.answer)["em"], algorithm__name="memagent"
+    )
     causes = [(episode.failure or "").split("Error")[0] for episode in episodes]
     assert causes == ["ZeroDivision", "Type", "ZeroDivision", "Type", "Timeout", "ZeroDivision", "", ""]
     assert [episode.reward for episode in episodes] == [None] * 6 + [1, 0]
@@ -147,19 +148,20 @@ def cut(episode, turns):
     return dataclasses.replace(episode, calls=calls, turns=episode.turns[:1] * turns[-1])
 
 
-def test_more_segments_change_no_advantage_and_a_budget_is_drawn_round_robin():
+@pytest.mark.parametrize("name", ["dcpo", "grpo"])
+def test_more_segments_change_no_advantage_and_a_budget_is_drawn_round_robin(name):
     replies = ["search[a]", "prune_context[m|1]", "search[b]", "search[c]"]
     played = [play(agent(), [*replies, f"answer[{text}]"]) for text in "xyyx"]
-    credit, rng = Credit(lambda episode: episode.problem.scores(episode.answer)["success"]), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for _ in range(20):
         group = [cut(episode, np.cumsum([0, *rng.integers(2, size=4)]).tolist()) for episode in played]
-        [samples] = credit.assign([group])
+        [samples] = tiny.samples([group], success, algorithm__name="dcpo")
         np.testing.assert_allclose([s.advantage for s in samples], np.repeat([1, -1, -1, 1], 5) * 0.75**0.5, atol=1e-4)
 
     group = [cut(played[0], [0, 0, 0, 0, 0]), *(cut(episode, [0, 0, 1, 2, 3]) for episode in played[1:])]
     drawn = set()
     for seed in range(8):
-        [samples] = dataclasses.replace(credit, segments=7).assign([group], (seed,))
+        [samples] = tiny.samples([group], success, (seed,), algorithm__name=name, algorithm__segments=7)
         trained = [[c for c in episode.calls if any(s.call is c for s in samples)] for episode in group]
         turns = [{call.turn for call in calls} for calls in trained]
         assert list(map(len, turns)) == [1, 2, 2, 2]

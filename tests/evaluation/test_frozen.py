@@ -10,7 +10,7 @@ from mmpo_jax import evaluate
 from mmpo_jax.banks import Bank
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import ask, probe, report
-from mmpo_jax.reporting.frozen import citation_metrics
+from mmpo_jax.methods.rmm.citations import citation_metrics
 from mmpo_jax.runs import trajectories
 from mmpo_jax.scoring.overlap import open_overlaps
 from mmpo_jax.tasks.conversations import split_questions

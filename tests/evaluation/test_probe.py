@@ -7,8 +7,9 @@ from mmpo_jax import probe as command
 from mmpo_jax.backends.scripted import scripted_call
 from mmpo_jax.evaluation import probe
 from mmpo_jax.evaluation.memories import known_memories
-from mmpo_jax.experiment.models import Policy
+from mmpo_jax.experiment.models import Model
 from mmpo_jax.experiment.problems import heldout_problems
+from mmpo_jax.experiment.setup import prepare
 from mmpo_jax.rollout import Problem
 from mmpo_jax.tasks import Evidence, Reading
 from mmpo_jax.tasks.lab import Lab
@@ -57,7 +58,7 @@ def test_the_verdict_follows_the_truth(sign, word, tmp_path, monkeypatch):
         return dataclasses.replace(puzzle, question=f"{index} {puzzle.question}")
 
     monkeypatch.setattr(Lab, "problem", numbered)
-    monkeypatch.setattr(Policy, "engine", lambda setup: Oracle(setup, sign))
+    monkeypatch.setattr(Model, "engine", lambda opened: Oracle(prepare(opened.config), sign))
     diagnosis = probe(tiny.smoke("lab", eval__problems=40), tmp_path)
     [measures] = diagnosis.measures.values()
     assert diagnosis.verdict.startswith(f"Verdict: {word}.") and ("confidently wrong" in diagnosis.verdict) == (

@@ -9,7 +9,7 @@ from mmpo_jax import export as command
 from mmpo_jax import models
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import ask
-from mmpo_jax.experiment.models import open_policy
+from mmpo_jax.experiment.models import open_model
 from mmpo_jax.experiment.sources import run_base, run_variables
 from mmpo_jax.runs import checkpoints, model_config
 from mmpo_jax.training import export, train
@@ -28,7 +28,7 @@ def lora_run(lab_run, tmp_path_factory):
 
 
 def logits(name):
-    policy = open_policy(model_config(name))
+    policy = open_model(model_config(name))
     return jax.jit(policy.model.apply)(policy.weights(), IDS)
 
 

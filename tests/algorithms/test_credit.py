@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from mmpo_jax.algorithms import credit
-from mmpo_jax.algorithms.credit import Credit
+from mmpo_jax.algorithms import mmpo
 from mmpo_jax.errors import UserError
+from mmpo_jax.experiment.building import make_credit
 from mmpo_jax.rollout import CallRecord, Episode, Problem, Reply, Turn
 from mmpo_jax.training import batches
 from tests import tiny
@@ -17,8 +17,11 @@ def episode(f1, entropies, calls_a_turn=1, failure=None):
     return Episode(Problem(id="p", question="q"), calls, turns, scores={"f1": f1}, failure=failure)
 
 
-def assign(group, **overrides):
-    [samples] = Credit.from_config(tiny.smoke(**overrides), ["f1"]).assign([group])
+def assign(group, seed=(), **overrides):
+    credit = make_credit(tiny.smoke(**overrides), ["f1"])
+    credit.begin_step(seed)
+    credit.assign([group])
+    [samples] = credit.samples([group])
     return [sample.advantage for sample in samples]
 
 
@@ -36,16 +39,16 @@ def test_outcome_only_algorithms(name, size):
 
 
 def test_episodes_of_up_to_32_turns_share_one_compiled_shape(monkeypatch):
-    shapes, compiled = set(), credit._turn_advantages
+    shapes, compiled = set(), mmpo._turn_advantages
 
     def noting(bonus, *others, **options):
         shapes.add(bonus.shape)
         return compiled(bonus, *others, **options)
 
-    monkeypatch.setattr(credit, "_turn_advantages", noting)
+    monkeypatch.setattr(mmpo, "_turn_advantages", noting)
     for turns in (1, 3, 7, 20, 32):
         assign([episode(1, [1] * turns), episode(0, [2])])
-    assert shapes == {(1, 2, 32)}
+    assert shapes == {(4, 32)}  # the config's group size
 
 
 def test_the_gated_bonus_ranks_successes_by_entropy_and_failures_alike():
@@ -82,7 +85,7 @@ def test_batches_run_through_whole_epochs_in_fresh_orders():
 def test_the_shuffled_control_deals_the_same_bonuses_to_other_rollouts():
     def first_turns(seed, shuffle):
         group = [episode(0, [entropy]) for entropy in range(6)] + [episode(0, [9], failure="lost")]
-        Credit.from_config(tiny.smoke(algorithm__shuffle_bonus=shuffle), ["f1"]).assign([group], (seed,))
+        assign(group, (seed,), algorithm__shuffle_bonus=shuffle)
         return [member.advantages[0] for member in group[:6]]
 
     assert first_turns(1, False) != first_turns(1, True) == first_turns(1, True) != first_turns(2, True)
