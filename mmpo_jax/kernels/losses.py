@@ -41,13 +41,30 @@ def clipped_loss(
 ) -> Scalar:
     """PPO's loss: the mean of `-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A)`, `r = exp(logprobs - old_logprobs)`.
 
-    `dual_clip` caps the loss of a negative advantage at `-dual_clip * A`. Give micro-batches the token count of the
-    whole update as `denominator`, and add their losses.
+    Only `logprobs` gets a gradient: `old_logprobs` and `advantages` get none. So an on-policy update may pass
+    `logprobs` as `old_logprobs`, and gets the plain policy gradient.
+
+    Args:
+        logprobs: of the sampled tokens, under the policy being trained.
+        old_logprobs: of the same tokens, under the policy that sampled them.
+        advantages: `A`, for each token.
+        mask: the tokens that count. The others may hold anything, even NaN.
+        clip_low: how far below 1 the ratio may fall before it is clipped.
+        clip_high: how far above 1 it may rise.
+        dual_clip: if given, caps the loss of a negative advantage at `-dual_clip * A`.
+        denominator: what the sum is divided by; by default, the number of tokens that count. Give micro-batches the
+            token count of the whole update, and add their losses.
+        axis_name: a mapped axis over which the sum and the count are also taken.
+
+    Returns:
+        The loss, a float32 scalar.
 
     >>> float(clipped_loss(jnp.zeros(2), jnp.zeros(2), jnp.array([2.0, jnp.nan]), jnp.array([True, False])))
     -2.0
     """
     chex.assert_equal_shape([logprobs, old_logprobs, advantages, mask])
+    old_logprobs = jax.lax.stop_gradient(old_logprobs)
+    advantages = jax.lax.stop_gradient(advantages)
     ratio = jnp.exp(_log_ratio(logprobs, old_logprobs, mask))
     advantages = jnp.where(mask, jnp.asarray(advantages, jnp.float32), 0)
     bounded = jnp.where(advantages < 0, jnp.maximum(ratio, 1 - clip_low), jnp.minimum(ratio, 1 + clip_high))

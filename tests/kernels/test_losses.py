@@ -35,3 +35,25 @@ def test_a_huge_gap_leaves_the_gradient_finite():
 
     value, gradient = jax.value_and_grad(loss)(np.array([-200.0, 200.0]))
     assert np.isfinite(value) and np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("dual_clip", [None, 3.0])
+def test_only_logprobs_get_a_gradient_from_the_clipped_loss(dual_clip):
+    new, old, advantage = np.random.default_rng(0).normal(size=(3, 50))
+    gradient = jax.grad(kernels.clipped_loss, argnums=(0, 1, 2))
+    d_new, d_old, d_advantage = gradient(new, old, advantage, np.ones(50, bool), dual_clip=dual_clip)
+    assert d_new.any()
+    assert not d_old.any()
+    assert not d_advantage.any()
+
+
+def test_logprobs_as_their_own_old_logprobs_give_the_policy_gradient():
+    advantage = np.array([2.0, -1.0, 5.0])
+    mask = np.array([True, True, False])
+
+    def loss(logprobs):
+        return kernels.clipped_loss(logprobs, logprobs, advantage, mask)
+
+    value, gradient = jax.value_and_grad(loss)(np.array([-0.5, -2.0, -1.0]))
+    assert value == -0.5
+    assert gradient.tolist() == [-1.0, 0.5, 0.0]
