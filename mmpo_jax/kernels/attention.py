@@ -12,7 +12,9 @@ KERNELS = ("portable", "dense", "cudnn", "gpu", "tpu")
 
 
 def segment_mask(subtree_end: Annotated[Array, "T"]) -> Annotated[Array, "T T"]:
-    """`mask[i, j]` says whether slot `i` sees slot `j`. Dense, so meant for references and pictures.
+    """A forest's attention mask: `mask[i, j] = j <= i < subtree_end[j]` says whether slot `i` sees slot `j`.
+
+    `subtree_end` comes from `fold` or `pack`. The mask is dense, so it is meant for reference code and pictures.
 
     >>> segment_mask(jnp.array([3, 2, 3])).astype(int).tolist()
     [[1, 0, 0], [1, 1, 0], [1, 0, 1]]
@@ -35,11 +37,21 @@ def forest_attention(
 ) -> Annotated[Array, "F H D"]:
     """`softmax(q k / sqrt(D)) v` under `segment_mask(subtree_end)`. Head `h` reads key head `h // (H / K)`.
 
+    `q`, `k` and `v` get gradients, in reverse mode only.
+
     Args:
-        query_slots: the slots at which the queries stand, if not every slot has one.
+        q: F queries of H heads. There is one for each slot, unless `query_slots` is given.
+        k: the keys of the forest's T slots, with K heads.
+        v: their values.
+        subtree_end: from `fold` or `pack`.
+        query_slots: each query's slot, if not every slot has one, as when extending a KV cache.
+        block_size: the tokens in a block. By default the kernel chooses.
         kernel: `portable`, `dense`, `cudnn`, or one of the Pallas kernels `gpu` and `tpu`. `auto` takes the fastest
             that passes a check on this device.
         interpret: runs a Pallas kernel on any device.
+
+    Returns:
+        The attention output for each query, in the dtype of `q`.
 
     >>> v = jnp.array([0.0, 2.0, 4.0]).reshape(3, 1, 1)
     >>> forest_attention(0 * v, 0 * v, v, jnp.array([3, 2, 3])).ravel().tolist()

@@ -27,7 +27,7 @@ def attend(
 ) -> Annotated[Array, "F H D"]:
     _, heads, width = q.shape
     length, kv_heads, _ = k.shape
-    # Narrow heads have little product to gain from large blocks, and much masking to lose.
+    # With narrow heads, large blocks speed the matrix products up little and waste more work on masked pairs.
     size = max(1, min(block_size or min(256, 4 * width), length))
 
     def to_blocks(array: Annotated[Array, "T KG D"]) -> Annotated[Array, "N K GB D"]:
@@ -43,14 +43,14 @@ def attend(
 def mask_in_blocks(
     slots: Annotated[Array, "F"], ends: Annotated[Array, "T"], size: int
 ) -> tuple[Annotated[Array, "M B"], Annotated[Array, "N B"]]:
-    """Pads both to whole blocks. An added query stands at the last one's slot, and no query sees an added key."""
+    """Pads both to whole blocks. A padding query repeats the last query's slot, and no query sees a padding key."""
     slots = jnp.pad(slots, (0, -len(slots) % size), mode="edge")
     ends = jnp.pad(ends, (0, -len(ends) % size))
     return slots.reshape(-1, size), ends.reshape(-1, size)
 
 
 def meeting_blocks(slots: Annotated[Array, "M B"], ends: Annotated[Array, "N B"]) -> Annotated[Array, "M N"]:
-    """Whether a query of a row's block may see a key of a column's."""
+    """The block-level mask: `[m, n]` is whether any query of block `m` may see any key of block `n`."""
     starts = jnp.arange(len(ends)) * ends.shape[1]
     return (starts <= slots.max(-1, keepdims=True)) & (slots.min(-1, keepdims=True) < ends.max(-1))
 

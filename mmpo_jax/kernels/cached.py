@@ -1,6 +1,7 @@
-"""Decode's attention: a few queries over each of N runs of a KV cache, reading only the slots that are in use.
+"""Attention for decoding: a few queries over each of N sequences in a KV cache, reading only the slots in use.
 
-A kernel cuts the runs into pieces and attends to each piece alone, so that a long run keeps many cores busy.
+A kernel cuts each sequence (a "run" of slots) into pieces and attends to each piece alone, so that a long sequence
+keeps many cores busy.
 """
 
 import math

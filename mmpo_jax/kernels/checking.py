@@ -17,7 +17,7 @@ _TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}
 
 
 class Heads(NamedTuple):
-    """What one device attends with."""
+    """The attention heads on one device: their numbers, width and dtype."""
 
     heads: int
     kv_heads: int
@@ -27,7 +27,7 @@ class Heads(NamedTuple):
 
 class Verdict(NamedTuple):
     ok: bool
-    detail: str  # goes on from "The kernel"
+    detail: str  # completes a sentence that starts with "The kernel"
     errors: dict[str, float]  # the norm of each result's error, over the norm of the right result
 
 
@@ -82,7 +82,7 @@ def _forest_errors(kernel: str, heads: Heads, interpret: bool) -> dict[str, floa
 
 
 def _cached_errors(kernel: str, heads: Heads, interpret: bool) -> dict[str, float]:
-    """Runs that are full, empty, and that end in either piece."""
+    """Cached sequences that are full, empty, and that end in the first or the second piece."""
     length = np.array([2 * PIECE, 0, 1, PIECE + 77, 200], np.int32)
     sizes = heads.heads // heads.kv_heads, 2 * PIECE, 2 * PIECE
     q, k, v = _random([(len(length), heads.kv_heads, size, heads.width) for size in sizes], heads.dtype)

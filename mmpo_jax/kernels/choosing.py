@@ -54,7 +54,7 @@ def choose(use: str, chip: Chip, heads: Heads, preferred: str = "") -> str:
     for kernel, following in itertools.pairwise(kernels):
         if kernel in ("portable", "dense") or not chip.present:  # those two are plain XLA
             return kernel
-        # The caller is usually being traced. Another thread is not, so there the check really runs.
+        # The caller is usually inside a JAX trace. Tracing is per thread, so in a new thread the check really runs.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             verdict = pool.submit(checking.check, use, kernel, heads).result()
         if verdict.ok:

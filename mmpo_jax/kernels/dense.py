@@ -1,4 +1,4 @@
-"""Forest attention under a written-out mask. It skips no empty block, so the device never waits for the host."""
+"""Forest attention with an explicit mask. It skips no empty block, so the device never waits for the host."""
 
 import functools
 from typing import Annotated, Any
@@ -62,7 +62,7 @@ def attend_with_cudnn(
 ) -> Annotated[Array, "F H D"]:
     """cuDNN's fused kernel, for 16-bit arrays on Ampere and later.
 
-    The forest is one call. Its parts cannot be merged by the log-sum-exp that JAX returns, which has no gradient.
+    The whole forest goes in one call: merging parts would need the log-sum-exp, to which JAX gives no gradient.
     """
 
     def aligned(array: Array) -> Array:

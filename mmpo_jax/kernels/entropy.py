@@ -17,7 +17,9 @@ _TILES = 8
 
 
 def token_entropy(logits: Annotated[Array, "... V"]) -> Annotated[Array, "..."]:
-    """`-sum(p log p)` of `softmax(logits)`, in nats. Logits of `-inf` are allowed.
+    """The entropy `-sum(p log p)` of `p = softmax(logits)` over the last axis, in nats.
+
+    Logits of `-inf` are allowed, and get no gradient.
 
     >>> round(float(token_entropy(jnp.array([0.0, 0.0, -jnp.inf]))), 4)
     0.6931
@@ -28,7 +30,14 @@ def token_entropy(logits: Annotated[Array, "... V"]) -> Annotated[Array, "..."]:
 
 
 def belief_entropy(logits: Annotated[Array, "... L V"], mask: Annotated[Array, "... L"]) -> Annotated[Array, "..."]:
-    """The mean token entropy over the positions of a reply that `mask` marks. An empty mask gives 0.
+    """MMPO's belief entropy (Liu et al., arXiv 2605.30159): the mean of `token_entropy` over a reply.
+
+    Args:
+        logits: at each of the reply's L positions.
+        mask: the positions that count. The others get no gradient.
+
+    Returns:
+        The mean in nats, or 0 if no position counts.
 
     >>> round(float(belief_entropy(jnp.zeros((2, 4)), jnp.array([True, False]))), 4)
     1.3863
@@ -52,22 +61,35 @@ def logprobs_and_entropy(
 ) -> tuple[Annotated[Array, "N"], Annotated[Array, "N"]]:
     """Each target's log-probability, and the entropy, under `softmax(hidden @ unembed.T / temperature)`.
 
-    The vocabulary is visited `chunk_size` entries at a time, forward and backward, so no `[N, V]` array exists.
+    No `[N, V]` array exists, forward or backward. Both results have gradients, in reverse mode only.
 
     Args:
+        hidden: the final hidden states of N positions.
+        unembed: the output embedding.
+        targets: the token id to score at each position.
+        temperature: divides the logits.
+        chunk_size: how many vocabulary entries are processed at a time.
         axis_name: if given, `unembed` is this device's equal part of a vocabulary that is split over that axis.
-        needed: if given, each eighth of the N entries in which none is needed is skipped. Its results mean nothing.
-        dtype: of the products' operands. They add up in float32.
+        needed: if given, the positions are cut into up to eight tiles, and a tile with no needed position is skipped.
+            Its results mean nothing, and it gets no gradient.
+        dtype: of the matrix products' operands. The products accumulate in float32.
+
+    Returns:
+        The log-probabilities and the entropies, in nats.
 
     >>> logprob, entropy = logprobs_and_entropy(jnp.zeros((1, 3)), jnp.ones((4, 3)), jnp.array([2]))
     >>> round(float(logprob[0]), 4), round(float(entropy[0]), 4)
     (-1.3863, 1.3863)
     """
-    hidden, unembed, targets = jnp.asarray(hidden, jnp.float32), jnp.asarray(unembed), jnp.asarray(targets, jnp.int32)
+    hidden = jnp.asarray(hidden, jnp.float32)
+    unembed = jnp.asarray(unembed)
+    targets = jnp.asarray(targets, jnp.int32)
     chex.assert_rank([hidden, unembed, targets], [2, 2, 1])
     chex.assert_shape(hidden, (targets.shape[0], unembed.shape[1]))
     settings = _Settings(min(chunk_size, -(-unembed.shape[0] // 2)), dtype)
-    tiles = jnp.ones(1, bool) if needed is None else jnp.reshape(needed, (math.gcd(len(needed), _TILES), -1)).any(-1)
+    tiles = jnp.ones(1, bool)  # whether each tile of positions is computed
+    if needed is not None:
+        tiles = jnp.reshape(needed, (math.gcd(len(needed), _TILES), -1)).any(-1)
 
     def chunked(targets: Array) -> tuple[Array, Array, Array]:
         return _chunked(settings, *vary_alike(hidden / temperature, unembed, targets, tiles))
@@ -106,11 +128,13 @@ def _forward(settings: _Settings, unembed: Array, hidden: Array, targets: Array)
     size = settings.size
 
     def add_chunk(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        # `moment` is sum(exp(x - peak) * (x - peak)): centring on the peak keeps small entropies accurate.
+        # An online softmax. Over the logits x so far, `peak` is max(x), `mass` is sum(exp(x - peak)), and `moment` is
+        # sum(exp(x - peak) * (x - peak)), whose centring keeps small entropies accurate. `picked` is the target's x.
         peak, mass, moment, picked = carry
         ids, _, logits = _chunk(index, settings, hidden, unembed)
         new_peak = jnp.maximum(peak, logits.max(-1))
-        decay, centred = jnp.exp(peak - new_peak), logits - new_peak[:, None]
+        decay = jnp.exp(peak - new_peak)
+        centred = logits - new_peak[:, None]
         weight = jnp.exp(centred)
         moment = decay * (moment + mass * (peak - new_peak)) + (weight * centred).sum(-1)
         here = jnp.take_along_axis(logits, jnp.clip(targets - ids[0], 0, size - 1)[:, None], axis=1)[:, 0]

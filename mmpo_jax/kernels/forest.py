@@ -11,12 +11,19 @@ Ids = Sequence[int] | Annotated[HostArray, "L"]
 
 
 class Forest(NamedTuple):
-    """Slot `j` is visible to slot `i` when `j <= i < subtree_end[j]`; a slot's position is its depth."""
+    """Token sequences with each shared prefix stored once, in T slots laid out depth first.
+
+    Attributes:
+        tokens: each slot's token id.
+        positions: each slot's index in its sequences, for position embeddings.
+        subtree_end: one past each slot's last descendant. Slot `i` sees slot `j` when `j <= i < subtree_end[j]`.
+        slots: `slots[s][i]` is the slot that holds token `i` of sequence `s`.
+    """
 
     tokens: Annotated[HostArray, "T"]
     positions: Annotated[HostArray, "T"]
     subtree_end: Annotated[HostArray, "T"]
-    slots: list[Annotated[HostArray, "L"]]  # slots[s][i] holds token i of sequence s
+    slots: list[Annotated[HostArray, "L"]]
 
 
 def shared_length(first: Annotated[HostArray, "L"], second: Annotated[HostArray, "M"]) -> int:
@@ -28,6 +35,7 @@ def shared_length(first: Annotated[HostArray, "L"], second: Annotated[HostArray,
 
 def depth_first(sequences: Sequence[Annotated[HostArray, "L"]]) -> list[tuple[int, int]]:
     """Each sequence's index in depth-first order, with the prefix length it shares with the one before."""
+    # Big-endian bytes sort as the token ids do.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
     return [
         (index, shared_length(sequences[order[rank - 1]], sequences[index]) if rank else 0)
@@ -36,7 +44,7 @@ def depth_first(sequences: Sequence[Annotated[HostArray, "L"]]) -> list[tuple[in
 
 
 def fold(sequences: Sequence[Ids]) -> Forest:
-    """Stores every distinct prefix of `sequences` once. Runs on the host.
+    """Turns sequences of token ids into a `Forest`, which stores every distinct prefix once. Runs on the host.
 
     >>> forest = fold([[7, 8, 1], [7, 8, 2]])
     >>> forest.tokens.tolist(), forest.positions.tolist(), forest.subtree_end.tolist()
@@ -53,7 +61,7 @@ def fold_visits(sequences: Sequence[Annotated[HostArray, "L"]], visits: Sequence
     size = sum(len(sequences[index]) - shared for index, shared in visits)
     tokens, positions, subtree_end = (np.empty(size, np.int32) for _ in range(3))
     counting = np.arange(size, dtype=np.int32)
-    path = np.empty(0, np.int32)
+    path = np.empty(0, np.int32)  # the slots of the previous sequence
     slots = [path] * len(sequences)
     used = 0
     for index, shared in visits:

@@ -21,7 +21,8 @@ def masked_mean(
 ) -> Scalar:
     """The sum of the masked values, across `axis_name`, over `denominator` (by default their count)."""
     mask = jnp.asarray(mask, bool)
-    total, count = jnp.where(mask, values, 0).sum(), (mask + jnp.zeros_like(values)).sum()
+    total = jnp.where(mask, values, 0).sum()
+    count = (mask + jnp.zeros_like(values)).sum()  # the zeros give the count the same `shard_map` axes as the total
     if axis_name is not None:
         total, count = jax.lax.psum((total, count), axis_name)
     return total / (jnp.maximum(count, 1) if denominator is None else denominator)
@@ -83,7 +84,18 @@ def kl(
 ) -> Scalar:
     """The mean of `exp(d) - d - 1`, `d = reference_logprobs - logprobs`: an estimate of KL(policy || reference).
 
-    `d` is clamped to 20 either way before the exponential, and each token's estimate to 10.
+    `d` is clamped to 20 either way before the exponential, and each token's estimate to 10. A clamped token gets no
+    gradient. The gradient of `reference_logprobs` is not stopped.
+
+    Args:
+        logprobs: of the sampled tokens, under the policy being trained.
+        reference_logprobs: of the same tokens, under the reference policy.
+        mask: the tokens that count.
+        denominator: as in `clipped_loss`.
+        axis_name: as in `clipped_loss`.
+
+    Returns:
+        The estimate in nats per token, a float32 scalar.
 
     >>> round(float(kl(jnp.array([-2.0]), jnp.array([-1.0]), jnp.array([True]))), 4)
     0.7183
@@ -94,6 +106,6 @@ def kl(
 
 
 def _log_ratio(top: Array, bottom: Array, mask: Array) -> Array:
-    """`top - bottom`, safe to exponentiate: selected and clamped first, so that gradients stay finite too."""
+    """`top - bottom`, masked and clamped so that its exponential and that one's gradient stay finite."""
     gap = jnp.asarray(top, jnp.float32) - jnp.asarray(bottom, jnp.float32)
     return jnp.clip(jnp.where(mask, gap, 0), -_MAX_LOG_RATIO, _MAX_LOG_RATIO)

@@ -1,4 +1,4 @@
-"""Deals a forest into rows of a fixed length, each with its own list of loss entries."""
+"""Packs a forest into rows of a fixed length, each with its own list of loss entries."""
 
 import collections
 import itertools
@@ -12,7 +12,11 @@ from mmpo_jax.kernels.forest import Forest, Ids, depth_first, fold_visits
 
 
 class Rows(NamedTuple):
-    """R forests of T slots and their E loss entries: the hidden state at `slot` predicts `target`."""
+    """What `pack` returns: R forests of T slots, each with up to E loss entries, one for each reply token.
+
+    `tokens`, `positions` and `subtree_end` are as in `Forest`. In an entry, the hidden state at `slot` predicts the
+    token `target`, which has that `advantage` and `old_logprob`.
+    """
 
     tokens: Annotated[HostArray, "R T"]
     positions: Annotated[HostArray, "R T"]
@@ -21,12 +25,22 @@ class Rows(NamedTuple):
     target: Annotated[HostArray, "R E"]
     advantage: Annotated[HostArray, "R E"]
     old_logprob: Annotated[HostArray, "R E"]
-    mask: Annotated[HostArray, "R E"]  # the entries in use, a leading run
+    mask: Annotated[HostArray, "R E"]  # the entries in use, which come first
     sequence: Annotated[HostArray, "R E"]  # the index of the reply that an entry belongs to
     length: Annotated[HostArray, "R"]  # the slots in use
 
     def resized(self, rows: int, length: int, entries: int, chosen: Sequence[int] | None = None) -> "Rows":
-        """The same content, or that of the `chosen` rows, with more or less padding."""
+        """A copy with more or less padding.
+
+        Args:
+            rows: the new R.
+            length: the new T.
+            entries: the new E.
+            chosen: the indices of the rows to keep. By default all are kept.
+
+        Raises:
+            ValueError: if the content does not fit.
+        """
         chosen = list(range(len(self.length)) if chosen is None else chosen)
         if rows < len(chosen) or length < self.length[chosen].max(initial=0) or self.mask[chosen, entries:].any():
             raise ValueError(f"{rows} rows of {length} slots and {entries} entries cannot hold these rows")
@@ -48,8 +62,18 @@ def pack(
 ) -> Rows:
     """Folds calls into rows of `row_length` slots, with one loss entry for each reply token. Runs on the host.
 
-    Small trees share a row, and a big one is split by repeating its trunk. A reply's last token predicts nothing,
-    so it takes no slot. `advantages` holds one value for each reply, or one for each of its tokens.
+    Small trees share a row, and a big one is split by repeating its shared prefix. A reply's last token predicts
+    nothing, so it takes no slot.
+
+    Args:
+        prompts: each call's prompt, of at least one token id.
+        replies: each call's reply ids. A call with none is left out.
+        row_length: the slots in a row. Every call must fit in one.
+        advantages: for each reply, one value, or one for each of its tokens. By default 0.
+        old_logprobs: for each reply, its tokens' log-probabilities when they were sampled. By default 0.
+
+    Returns:
+        As many `Rows` as the calls need, as NumPy arrays.
 
     >>> rows = pack([[7, 8], [7, 8]], [[1, 3], [2]], row_length=4, advantages=[1.0, -1.0])
     >>> rows.tokens.tolist(), rows.slot.tolist(), rows.target.tolist(), rows.advantage.tolist()
@@ -86,7 +110,7 @@ def pack(
 
 
 def deal(sequences: Sequence[Annotated[HostArray, "L"]], row_length: int) -> list[list[int]]:
-    """Shares out the non-empty sequences' indices so that each share folds into at most `row_length` slots."""
+    """Groups the indices of the non-empty sequences into rows, each of which folds into at most `row_length` slots."""
     return Dealer(sequences).deal(row_length)
 
 
@@ -99,19 +123,23 @@ class Dealer:
         self.shared = {index: shared for index, shared in depth_first(sequences) if len(sequences[index])}
         self._longest = max(map(len, sequences), default=0)
         fresh = (len(sequences[index]) - shared for index, shared in self.shared.items())
-        self._folded = [0, *itertools.accumulate(fresh)]  # the slots that the first n of them fold into
+        self._folded = [0, *itertools.accumulate(fresh)]  # [n]: the slots that the first n sequences fold into
 
     def deal(self, row_length: int) -> list[list[int]]:
         if self._longest > row_length:
             raise ValueError(f"a sequence of {self._longest} tokens does not fit in a row of {row_length}")
-        order, shared, folded = list(self.shared), list(self.shared.values()), self._folded
+        order = list(self.shared)
+        shared = list(self.shared.values())
+        folded = self._folded
 
-        # A row is a run of the depth-first order, and starting one repeats the prefix that its first sequence shares.
-        # It costs those repeats and a fee for its padding. `cost` is the least cost of the first `end` sequences, and
-        # starts[end] is where their last row then starts.
+        # Dynamic programming over where to cut the depth-first order into rows. A row costs the shared prefix that its
+        # first sequence must repeat, plus a fixed fee for padding. `cost` is the least cost of the first `end`
+        # sequences, and starts[end] is where their last row then starts.
         fee = row_length // 4 + 1
-        cost, starts = 0, [0]
-        options = collections.deque[tuple[int, int]]()  # (cost, start) for that row, cheapest and earliest first
+        cost = 0
+        starts = [0]
+        # A sliding-window minimum over the last row's possible (cost, start), cheapest and earliest first.
+        options: collections.deque[tuple[int, int]] = collections.deque()
         first = 0  # the earliest start from which the row still fits
         for end in range(1, len(order) + 1):
             newest = cost + shared[end - 1] + fee
@@ -125,7 +153,8 @@ class Dealer:
             cost, start = options[0]
             starts.append(start)
 
-        dealt, end = [], len(order)
+        dealt = []
+        end = len(order)
         while end:
             dealt.append(order[starts[end] : end])
             end = starts[end]
@@ -136,7 +165,7 @@ class Dealer:
         return fold_visits([self._sequences[index] for index in members], list(enumerate(self._shared_in(members))))
 
     def size(self, members: Sequence[int]) -> int:
-        """The slots of that forest."""
+        """The number of slots that `fold(members)` would have."""
         return sum(len(self._sequences[index]) for index in members) - sum(self._shared_in(members))
 
     def _shared_in(self, members: Sequence[int]) -> list[int]:

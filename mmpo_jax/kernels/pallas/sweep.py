@@ -13,7 +13,11 @@ Tiles = Sequence[Annotated[Array, "B X"]]
 
 
 class Sweep(NamedTuple):
-    """An array has all heads, fewer that are shared, or one. An inner one may lie along its last axis, `[H, 1, T]`."""
+    """One pass over the pairs of blocks that the mask leaves.
+
+    An array has an entry for each head, for each group of heads, or one for all. An inner array may have its tokens
+    on the last axis, `[H, 1, T]`.
+    """
 
     heads: int
     meets: Annotated[Array, "M N"]  # outer by inner; each outer block meets at least one
@@ -38,7 +42,7 @@ class Sweep(NamedTuple):
         return [jnp.full((self.size, width), value, jnp.float32) for width, value in self.sums]
 
     def tile(self, array: Any, number: Callable[..., Any] | None) -> pl.BlockSpec:
-        """Of a grid step's head, the block whose `number` follows from the step, or with None all blocks."""
+        """The block of `array` that a grid step reads: the one that `number(step)` gives, or with None all blocks."""
         group, lying = self.heads // array.shape[0], array.shape[1] == 1
 
         def index(head: Array, *step: Any) -> tuple[Any, ...]:
