@@ -17,12 +17,14 @@ from mmpo_jax.models.decoder import Decoder
 from mmpo_jax.models.sharding import weight_shardings
 from mmpo_jax.models.weights import PROJECTIONS, Tree, describe, describe_lora
 
-CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
 _UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "alora_invocation_tokens")
 
 
 def save_adapter(folder: pathlib.Path, architecture: Architecture, lora: Tree, base: str) -> None:
-    rank, stacks = lora["q_a"].shape[1], {name: np.asarray(stack) for name, stack in lora.items()}
+    rank = lora["q_a"].shape[1]
+    stacks = {name: np.asarray(stack) for name, stack in lora.items()}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -72,7 +74,10 @@ class Adapter:
 
 def open_adapter(folder: pathlib.Path) -> Adapter:
     config = hub.read_json(folder / CONFIG)
-    if refused := ["peft_type"] * (config.get("peft_type") != "LORA") + list(filter(config.get, _UNSUPPORTED)):
+    refused = [key for key in _UNSUPPORTED if config.get(key)]
+    if config.get("peft_type") != "LORA":
+        refused = ["peft_type"]
+    if refused:
         raise UserError(f"{folder / CONFIG} has an unsupported {refused[0]}. Merge the adapter into its model.")
     if not (config.get("base_model_name_or_path") and config.get("r") and (folder / _WEIGHTS).exists()):
         raise UserError(f"The adapter {folder} lacks its base model's name, its rank or {_WEIGHTS}. Save it again.")

@@ -12,6 +12,24 @@ FAMILIES = ("llama", "qwen2", "qwen3")
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
+    """A decoder's sizes and options.
+
+    Attributes:
+        vocabulary: the number of token ids.
+        width: the hidden size.
+        mlp_width: the MLP's intermediate size.
+        layers: the number of transformer layers.
+        heads: the number of query heads.
+        kv_heads: the number of key/value heads.
+        head_width: the size of each head.
+        max_positions: the longest context, in tokens.
+        rope: the rotary position embedding.
+        norm_epsilon: RMSNorm's epsilon.
+        tied: whether the input embedding is also the output head.
+        biased: the names of the projections that have a bias.
+        qk_norm: whether queries and keys are normalised, as in Qwen3.
+    """
+
     vocabulary: int
     width: int
     mlp_width: int
@@ -23,12 +41,20 @@ class Architecture:
     rope: Rope = dataclasses.field(default_factory=Rope)
     norm_epsilon: float = 1e-6
     tied: bool = False
-    biased: tuple[str, ...] = ()  # the projections that have a bias
+    biased: tuple[str, ...] = ()
     qk_norm: bool = False
 
     @classmethod
     def from_hub_config(cls, config: Mapping[str, Any], name: str) -> "Architecture":
-        """Reads transformers' spelling, with its defaults. Whatever would change the logits unseen is refused."""
+        """The architecture that a transformers config describes, with transformers' defaults for missing keys.
+
+        Args:
+            config: the content of config.json.
+            name: the model's name, for error messages.
+
+        Raises:
+            UserError: if a size is missing, or an option that would change the logits is not supported.
+        """
         family = config.get("model_type")
         if family not in FAMILIES:
             raise UserError(f"Model {name!r} has model_type {family!r}. Choose a model of type {', '.join(FAMILIES)}.")
@@ -45,7 +71,8 @@ class Architecture:
         attention_biases = ("q", "k", "v", "o") if config.get("attention_bias") else ()
         mlp_biases = ("gate", "up", "down") if family == "llama" and config.get("mlp_bias") else ()
         try:
-            heads, width = config["num_attention_heads"], config["hidden_size"]
+            heads = config["num_attention_heads"]
+            width = config["hidden_size"]
             max_positions = config.get("max_position_embeddings", 2048 if family == "llama" else 32768)
             rope = Rope.from_hub_config(config, max_positions, name)
             return cls(
@@ -67,7 +94,13 @@ class Architecture:
             raise UserError(f"The config.json of model {name!r} lacks {error}. Save the model again.") from None
 
     def to_hub_config(self) -> dict[str, Any]:
-        family = "qwen3" if self.qk_norm else "qwen2" if self.biased == ("q", "k", "v") else "llama"
+        """The content of a config.json from which transformers builds this architecture."""
+        if self.qk_norm:
+            family = "qwen3"
+        elif self.biased == ("q", "k", "v"):
+            family = "qwen2"
+        else:
+            family = "llama"
         return {
             "architectures": [f"{family.title()}ForCausalLM"],
             "model_type": family,

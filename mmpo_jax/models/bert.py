@@ -18,7 +18,7 @@ class Bert(nn.Module):
     positions: int
     token_types: int
     epsilon: float
-    first_position: int = 0  # RoBERTa counts from beyond its pad id
+    first_position: int = 0  # RoBERTa's positions start at its pad id + 1
 
     @nn.compact
     def __call__(self, ids: Annotated[Array, "B T"], mask: Annotated[Array, "B T"]) -> Annotated[Array, "B T D"]:

@@ -112,12 +112,12 @@ def forest_layer(
         return attend_rows(q, (k, v), subtree_end, slots, known)
 
     def pinned(x: Array, matrix: Array, *, wide: bool = False) -> Array:
-        """Keeps the tokens on their shard. Left to choose, the compiler moves them and not the weights."""
+        """Keeps activations on their shard. Otherwise the compiler moves them instead of gathering the weights."""
         by_row = P(ROWS, P.UNCONSTRAINED)
         return constrain(mesh, by_row, linear(constrain(mesh, by_row, x), matrix, wide=wide))
 
     x, keys_and_values = layer(model.architecture, weights, x, rotation, attend, pinned)
-    return constrain(mesh, P(AXES), x), keys_and_values  # what is stored for the backward pass is split every way
+    return constrain(mesh, P(AXES), x), keys_and_values  # shards the stored activations over every mesh axis
 
 
 def at_model_precision(program: _Program) -> _Program:
@@ -152,7 +152,13 @@ def embed(mesh: Mesh, table: Annotated[Array, "V W"], tokens: Annotated[Array, "
 
 
 class Decoder(nn.Module):
-    """`apply(params, ids)` gives float32 logits. Weights of any precision are cast to `dtype` as they are used."""
+    """A Llama, Qwen2 or Qwen3 decoder as a Flax module. `apply(params, ids)` gives float32 logits.
+
+    Attributes:
+        architecture: its sizes and options.
+        mesh: the devices that it runs on, from `make_mesh`.
+        dtype: of the activations. Weights of any precision are cast to it as they are used.
+    """
 
     architecture: Architecture
     mesh: Mesh
@@ -165,33 +171,37 @@ class Decoder(nn.Module):
 
     @property
     def platform(self) -> str:
+        """The platform that it is compiled for: `cpu`, `gpu` or `tpu`."""
         return self.compiled_for or self.mesh.devices.flat[0].platform
 
     @property
     def chip(self) -> choosing.Chip:
+        """The platform and compute capability that decide which attention kernels it can use."""
         if self.compiled_for:
             return choosing.Chip(self.compiled_for, self.capability, present=False)
         return choosing.chip_of(self.mesh.devices.flat[0])
 
     @property
     def heads(self) -> choosing.Heads:
-        """Of one device."""
+        """The attention heads on one device, after tensor parallelism has split them."""
         a, ways = self.architecture, self.mesh.shape["tensor"]
         return choosing.Heads(a.heads // ways, a.kv_heads // ways, a.head_width, self.dtype)
 
     @nn.nowrap
     def kernel(self, use: str) -> str:
-        """The kernel of `forest` attention, or of decode's `cached` attention."""
+        """The name of the attention kernel for a `use`: `forest` (training and prefill) or `cached` (decoding)."""
         preferred = {"auto": "", "pallas": self.platform}.get(self.attention, self.attention)
         return choosing.choose(use, self.chip, self.heads, preferred)
 
     def setup(self) -> None:
+        """Declares the parameters. Flax calls it."""
         self.weights = {
             name: self.param(name, functools.partial(initialise, description=description))
             for name, description in describe(self.architecture).items()
         }
 
     def __call__(self, ids: Annotated[Array, "B T"]) -> Annotated[Array, "B T V"]:
+        """The float32 next-token logits at each position of B sequences, under causal attention."""
         ids = jnp.asarray(ids)
         positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
         hidden, _ = self.forest(ids, positions, jnp.full(ids.shape, ids.shape[1]))
@@ -204,7 +214,16 @@ class Decoder(nn.Module):
         positions: Annotated[Array, "B T"],
         subtree_end: Annotated[Array, "B T"],
     ) -> tuple[Annotated[Array, "B T W"], tuple[Annotated[Array, "L B T K D"], Annotated[Array, "L B T K D"]]]:
-        """The final hidden states of B forests, and every layer's keys and values."""
+        """Runs B prefix forests through the model. Call it as `apply(params, ..., method="forest")`.
+
+        Args:
+            tokens: each slot's token id. All three arrays come from `kernels.pack`.
+            positions: each slot's position in its sequences.
+            subtree_end: the attention mask, as `kernels.forest_attention` takes it.
+
+        Returns:
+            The hidden states after the final norm, and the keys and values of all L layers.
+        """
         architecture, mesh = self.architecture, self.mesh
         rotation = architecture.rope.rotation(positions.ravel(), architecture.head_width)
 
@@ -225,7 +244,7 @@ class Decoder(nn.Module):
 
 
 def _gathered(model: Decoder, weights: Tree) -> Tree:
-    """One layer's weights, cast where they lie and then made whole over `fsdp`."""
+    """One layer's weights, cast while still sharded and then all-gathered over `fsdp`."""
     architecture, mesh = model.architecture, model.mesh
     if mesh.size == 1:
         return weights

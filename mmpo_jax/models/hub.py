@@ -40,7 +40,8 @@ def check_dtype(name: str) -> None:
 
 def locate(name: str, *, weights: bool = False) -> pathlib.Path:
     """The folder of a model, downloaded if need be. Weights come only when asked for, so that refusals are quick."""
-    if (folder := pathlib.Path(name).expanduser()).is_dir():
+    folder = pathlib.Path(name).expanduser()
+    if folder.is_dir():
         return folder
     try:
         return _download(name, weights)
@@ -53,9 +54,11 @@ def locate(name: str, *, weights: bool = False) -> pathlib.Path:
 
 @functools.cache
 def _download(name: str, weights: bool) -> pathlib.Path:
-    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
-    with contextlib.nullcontext() if weights else huggingface_hub.utils.disable_progress_bars():
+    if weights:
+        patterns = [*_SMALL_FILES, "model*.safetensors"]
         return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    with huggingface_hub.utils.disable_progress_bars():
+        return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES))
 
 
 def read_json(path: pathlib.Path, kind: type = dict) -> Any:
@@ -75,10 +78,12 @@ def read_architecture(name: str) -> Architecture:
 
 def weight_files(name: str) -> list[pathlib.Path]:
     folder = locate(name, weights=True)
-    files, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
+    files = [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
     if not files[0].exists() and index.exists():
         files = [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    if missing := [file.name for file in files if not file.exists()]:
+    missing = [file.name for file in files if not file.exists()]
+    if missing:
         raise UserError(f"Model {name!r} lacks {missing[0]}. Download it again, or save it as safetensors.")
     return files
 

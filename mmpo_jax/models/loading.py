@@ -13,9 +13,16 @@ from mmpo_jax.models.weights import Tree
 
 
 def load(name: str | os.PathLike[str], dtype: str = "float32", *, mesh: Mesh | None = None) -> tuple[Decoder, Tree]:
-    """The model that a Hub name or a folder holds, and its parameters in `dtype`.
+    """Loads a model, reading each weight straight into its shards.
 
-    A PEFT folder gives its base model's parameters, and its adapters in float32 in the `lora` collection.
+    Args:
+        name: a Hub name, or a folder that transformers or PEFT saved.
+        dtype: `float32` or `bfloat16`, for the parameters and the activations.
+        mesh: from `make_mesh`. By default, one device.
+
+    Returns:
+        The `Decoder` and the variables for its `apply`. A PEFT folder gives its base model's parameters, and its
+        adapters in float32 in the `lora` collection.
     """
     folder = pathlib.Path(name).expanduser()
     if not (folder / adapters.CONFIG).exists():

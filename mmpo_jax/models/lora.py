@@ -14,7 +14,17 @@ from mmpo_jax.models.weights import PROJECTIONS, Tree, cast, describe_lora
 
 
 def init_lora(key: Array, architecture: Architecture, rank: int, mesh: Mesh) -> Tree:
-    """The `lora` collection of a model that starts unchanged."""
+    """New LoRA adapters for every projection. Each `b` is zero, so the model starts unchanged.
+
+    Args:
+        key: the random key for the `a` matrices.
+        architecture: of the model to adapt.
+        rank: of each adapter.
+        mesh: the model's mesh, over which they are sharded.
+
+    Returns:
+        The float32 adapters, to be used as `{**variables, "lora": adapters}`.
+    """
     return initialise_on(architecture, mesh, key, describe_lora(architecture, rank))
 
 
@@ -41,7 +51,10 @@ def all_adapters(variables: Tree) -> Tree:
 
 
 def merge_lora(variables: Tree) -> Tree:
-    """The variables of a model that has no adapters. It is an equal model only if the weights are float32."""
+    """Adds each adapter's `b @ a` to its weight, and returns variables without adapters.
+
+    The merged model is the same model only if the weights are float32: bfloat16 rounds small updates away.
+    """
     lora = all_adapters(variables)
     if not lora:
         return variables

@@ -28,10 +28,11 @@ class Rope:
 
     @classmethod
     def from_hub_config(cls, config: Mapping[str, Any], max_positions: int, name: str) -> "Rope":
-        """Reads both spellings: `rope_theta` with `rope_scaling`, and `rope_parameters`."""
+        """Reads both of transformers' formats: `rope_theta` with `rope_scaling`, and `rope_parameters`."""
         stated = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
         stated = {key: value for key, value in stated.items() if value is not None}
-        kind, theta = stated.get("rope_type", stated.get("type", "default")), float(stated.get("rope_theta", cls.theta))
+        kind = stated.get("rope_type", stated.get("type", "default"))
+        theta = float(stated.get("rope_theta", cls.theta))
         for key, supported in {"partial_rotary_factor": 1, "truncate": True, "mscale_all_dim": 0}.items():
             if stated.get(key, supported) != supported:
                 raise UserError(f"Model {name!r} sets {key}={stated[key]!r}, which is not supported. Choose another.")
@@ -56,7 +57,7 @@ class Rope:
         return self.from_hub_config(stated, trained_positions, "")
 
     def to_hub_config(self) -> dict[str, Any]:
-        """In the older spelling, which every version of transformers reads."""
+        """In the older format, which every version of transformers reads."""
         trained = {"original_max_position_embeddings": self.trained_positions}
         limits = {
             "llama3": {**trained, "low_freq_factor": self.slow, "high_freq_factor": self.fast},

@@ -30,31 +30,44 @@ _BATCH_TOKENS = 1024
 
 
 class SentenceEncoder:
-    """Call it with texts. What lies beyond `max_tokens` in a text does not count."""
+    """A sentence-transformers checkpoint (BERT, RoBERTa or XLM-RoBERTa) as a function from texts to vectors.
+
+    Args:
+        name: a Hub name or a folder.
+
+    Attributes:
+        max_tokens: the length to which a text is truncated.
+    """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = name = os.fspath(name)
+        name = os.fspath(name)
+        self.name = name
         folder = hub.locate(name)
-        self._model = model = _read_model(hub.read_json(folder / "config.json"), name)
+        model = _read_model(hub.read_json(folder / "config.json"), name)
+        self._model = model
         self._poolings, self._normalised = _read_modules(folder, name)
         self._tokenizer = read_tokenizer(name)
-        stated = hub.read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
+        path = folder / "sentence_bert_config.json"
+        stated = hub.read_json(path) if path.exists() else {}
         self._lower = bool(stated.get("do_lower_case"))
         longest = stated.get("max_seq_length") or self._tokenizer.model_max_length
         self.max_tokens = min(longest, model.positions - model.first_position)
         self._params = _read_weights(name, model)
 
     def __call__(self, texts: Sequence[str]) -> Annotated[HostArray, "N D"]:
+        """A float32 embedding for each text. They have unit length if the checkpoint normalises them."""
         vectors = np.zeros((len(texts), self._model.width * len(self._poolings)), np.float32)
         cleaned = [(text.lower() if self._lower else text).strip().encode(errors="replace").decode() for text in texts]
         encoded = self._tokenizer(cleaned, truncation=True, max_length=self.max_tokens)["input_ids"] if texts else []
+        # Padding to a power of two, with two batch sizes for each length, keeps the compiled shapes few.
         lengths = np.array([max(32, 1 << (len(own) - 1).bit_length()) for own in encoded])
         for length in np.unique(lengths).tolist():
-            # Two batch sizes for each length keep the compiled shapes few.
-            waiting, many = np.flatnonzero(lengths == length).tolist(), max(1, _BATCH_TOKENS // length)
+            waiting = np.flatnonzero(lengths == length).tolist()
+            full_batch = max(1, _BATCH_TOKENS // length)
             while waiting:
-                size = many if 2 * len(waiting) >= many else 1
-                rows, waiting, ids = waiting[:size], waiting[size:], np.full((size, length), -1, np.int32)
+                size = full_batch if 2 * len(waiting) >= full_batch else 1
+                rows, waiting = waiting[:size], waiting[size:]
+                ids = np.full((size, length), -1, np.int32)
                 for place, row in enumerate(rows):
                     ids[place, : len(encoded[row])] = encoded[row]
                 vectors[rows] = np.asarray(_embed(self._model, self._poolings, self._params, ids))[: len(rows)]
@@ -70,7 +83,8 @@ def _embed(
     with jax.default_matmul_precision("highest"):  # a bank's vectors must not depend on the hardware
         states = jnp.asarray(model.apply({"params": params}, jnp.maximum(ids, 0), ids >= 0))
     mask = (ids >= 0)[..., None]
-    total, count = states.sum(1, where=mask), jnp.maximum(mask.sum(1), 1)
+    total = states.sum(1, where=mask)
+    count = jnp.maximum(mask.sum(1), 1)
     pooled = {
         "cls": states[:, 0],
         "max": states.max(1, where=mask, initial=-1e9),
@@ -81,17 +95,24 @@ def _embed(
 
 
 def _read_model(config: dict[str, Any], name: str) -> Bert:
-    for key, known in {
-        "model_type": _FAMILIES,
-        "hidden_act": ("gelu",),
-        "position_embedding_type": ("absolute",),
-    }.items():
-        if (value := config.get(key, known[0])) not in known:
+    supported = {"model_type": _FAMILIES, "hidden_act": ("gelu",), "position_embedding_type": ("absolute",)}
+    for key, known in supported.items():
+        value = config.get(key, known[0])
+        if value not in known:
             raise _unsupported(name, f"{key}={value!r}, and ours knows only {', '.join(known)}")
-    sizes = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings"
     try:
-        first = 0 if config["model_type"] == "bert" else config["pad_token_id"] + 1
-        return Bert(*(config[key] for key in (*sizes.split(), "type_vocab_size", "layer_norm_eps")), first)  # type: ignore
+        first_position = 0 if config["model_type"] == "bert" else config["pad_token_id"] + 1
+        return Bert(
+            vocabulary=config["vocab_size"],
+            width=config["hidden_size"],
+            mlp_width=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            heads=config["num_attention_heads"],
+            positions=config["max_position_embeddings"],
+            token_types=config["type_vocab_size"],
+            epsilon=config["layer_norm_eps"],
+            first_position=first_position,
+        )
     except KeyError as error:
         raise _unsupported(name, f"no {error} in its config.json") from None
 
@@ -100,14 +121,17 @@ def _read_modules(folder: pathlib.Path, name: str) -> tuple[tuple[str, ...], boo
     """The poolings, and whether their result is normalised. A plain transformers checkpoint is averaged."""
     listed = hub.read_json(folder / "modules.json", list) if (folder / "modules.json").exists() else []
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-    if others := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
+    others = sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})
+    if others:
         raise _unsupported(name, f"a {others[0]} module")
     config = hub.read_json(folder / modules["Pooling"] / "config.json") if "Pooling" in modules else {}
     flags = {key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on}
-    flagged = [*(mode for mode, flag in _POOLINGS.items() if flag in flags), *flags - set(_POOLINGS.values())]
+    flagged = [mode for mode, flag in _POOLINGS.items() if flag in flags]
+    flagged.extend(flags - set(_POOLINGS.values()))  # unknown flags, which are refused below
     stated = config.get("pooling_mode") or flagged or "mean"
     poolings = (stated,) if isinstance(stated, str) else tuple(stated)
-    if unknown := sorted(set(poolings) - _POOLINGS.keys()):
+    unknown = sorted(set(poolings) - _POOLINGS.keys())
+    if unknown:
         raise _unsupported(name, f"the pooling {unknown[0]}")
     return poolings, "Normalize" in modules
 
@@ -120,8 +144,11 @@ def _read_weights(name: str, model: Bert) -> Tree:
     tensors = {key.removeprefix("bert.").removeprefix("roberta."): value for key, value in stored.items()}
 
     def read(module: str, leaf: str, shape: tuple[int, ...]) -> jax.Array:
-        tensor = tensors.get(key := f"{module}.{'bias' if leaf == 'bias' else 'weight'}", np.zeros(0))
-        if (tensor := tensor.T if leaf == "kernel" else tensor).shape != shape:
+        key = f"{module}.bias" if leaf == "bias" else f"{module}.weight"
+        tensor = tensors.get(key, np.zeros(0))
+        if leaf == "kernel":
+            tensor = tensor.T
+        if tensor.shape != shape:
             raise UserError(
                 f"The encoder {name!r} has no {key} of the shape that its config.json needs. Save it again."
             )

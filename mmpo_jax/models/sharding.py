@@ -1,4 +1,4 @@
-"""The (data, fsdp, tensor) mesh, and how arrays lie on it."""
+"""The (data, fsdp, tensor) mesh, and how arrays are sharded over it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,12 +19,23 @@ from mmpo_jax.models.weights import Tree, cast, describe, describe_lora, initial
 ROWS = ("data", "fsdp")  # the axes that split a batch
 AXES = (*ROWS, "tensor")
 
-WHOLE, BY_ROW = P(), P(ROWS)
+WHOLE = P()
+BY_ROW = P(ROWS)
 BY_HEAD = P(ROWS, None, "tensor")  # [B, T, H, D]
 
 
 def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1, *, devices: Sequence[Any] = ()) -> Mesh:
-    """A mesh over the first `data * fsdp * tensor` devices. One size may be -1, to take all that are left."""
+    """A mesh over the first `data * fsdp * tensor` devices. One size may be -1, to take all that are left.
+
+    Args:
+        data: the size of the axis that splits the batch and replicates the weights.
+        fsdp: the size of the axis that splits both the batch and the weights.
+        tensor: the size of the axis that splits the heads, the MLP and the vocabulary.
+        devices: those to choose from. By default, all.
+
+    Returns:
+        A mesh with the axes `data`, `fsdp` and `tensor`.
+    """
     devices = devices or jax.devices()
     sizes = mesh_sizes(len(devices), data, fsdp, tensor)
     if jax.process_count() != hosts.count():
@@ -35,7 +46,7 @@ def make_mesh(data: int = 1, fsdp: int = 1, tensor: int = 1, *, devices: Sequenc
             "Set mesh.data or mesh.fsdp to -1."
         )
     used = np.array(devices[: math.prod(sizes)])
-    if len(used) == len(devices):  # only a whole slice has a layout that follows its links
+    if len(used) == len(devices):  # only a whole slice can be laid out to match the interconnect
         used = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
     return Mesh(used.reshape(sizes), AXES, (AxisType.Auto,) * 3)
 
@@ -92,18 +103,20 @@ def resplit(mesh: Mesh, tensor: int) -> Mesh:
 
 
 def weight_shardings(architecture: Architecture, mesh: Mesh, tree: Any, *, whole_over: str = "") -> Any:
-    """Each array lies as the weight, or the layer of it, whose name it has: gradients and moments too.
+    """A sharding for each array of `tree`, such as weights, gradients or optimiser moments.
 
-    Others are replicated.
+    An array is sharded like the weight of the same name, or like one layer of it. Other arrays are replicated, and
+    all are replicated over the axis `whole_over`.
     """
     weights = describe(architecture)
     by_name = {"head": weights["embed"], **weights, **weights["layers"], **describe_lora(architecture, rank=1)}
 
     def sharding(path: tuple[Any, ...], array: Array) -> NamedSharding:
         weight = by_name.get(getattr(path[-1], "key", ""))
-        return on(
-            mesh, *(None if axis == whole_over else axis for axis in (weight.axes[-array.ndim :] if weight else ()))
-        )
+        if not weight:
+            return on(mesh)
+        axes = weight.axes[-array.ndim :]
+        return on(mesh, *(None if axis == whole_over else axis for axis in axes))
 
     return jax.tree.map_with_path(sharding, tree)
 

@@ -36,7 +36,8 @@ def read_tokenizer(name: str) -> Any:
 
 def load_tokenizer(name: str) -> ChatTokenizer:
     """Of the model's generation defaults only the stop ids are read. A base model gets a plain chat template."""
-    folder, tokenizer = hub.locate(name), read_tokenizer(name)
+    folder = hub.locate(name)
+    tokenizer = read_tokenizer(name)
     tokenizer.chat_template = tokenizer.chat_template or _PLAIN
     stop_ids = {tokenizer.eos_token_id}
     for path in (folder / "config.json", folder / "generation_config.json"):

@@ -40,7 +40,8 @@ def describe(architecture: Architecture) -> Tree:
         if name in a.biased:
             layers[f"{name}_bias"] = Weight((a.layers, shape[0]), (None, None), f"{hub_name}.bias")
 
-    widen, narrow = ("tensor", "fsdp"), ("fsdp", "tensor")
+    widen = ("tensor", "fsdp")  # column-parallel: `tensor` splits the outputs
+    narrow = ("fsdp", "tensor")  # row-parallel: it splits the inputs
     add_norm("attention_norm", "input_layernorm", a.width)
     add_projection("q", "self_attn", (a.heads * a.head_width, a.width), widen)
     add_projection("k", "self_attn", (a.kv_heads * a.head_width, a.width), widen)
@@ -61,9 +62,11 @@ def describe(architecture: Architecture) -> Tree:
 
 def describe_lora(architecture: Architecture, rank: int) -> Tree:
     """Adapters `b @ a` on every projection. `b` starts at zero, so the model starts unchanged."""
-    layers, adapters = describe(architecture)["layers"], {}
+    layers = describe(architecture)["layers"]
+    adapters = {}
     for name in PROJECTIONS:
-        (count, outputs, inputs), (_, output_axis, input_axis) = layers[name].shape, layers[name].axes
+        count, outputs, inputs = layers[name].shape
+        _, output_axis, input_axis = layers[name].axes
         adapters[f"{name}_a"] = Weight((count, rank, inputs), (None, None, input_axis), std=inputs**-0.5)
         adapters[f"{name}_b"] = Weight((count, outputs, rank), (None, output_axis, None))
     return adapters

@@ -1,4 +1,4 @@
-"""Accelerators by their makers' figures, and devices to compile for where there are none."""
+"""Accelerators' published specifications, and stand-in devices for compiling without the hardware."""
 
 import importlib.util
 import math
@@ -30,7 +30,7 @@ class Card(NamedTuple):
 class Chip(NamedTuple):
     platform: str
     memory: float  # bytes that a program may use
-    flops: float  # a second, in bfloat16. A T4 has none, so its figure is for float32
+    flops: float  # peak FLOP/s in bfloat16. A T4 has no bfloat16, so its figure is for float32
     bandwidth: float  # bytes a second
     card: Card | None = None
 
@@ -39,7 +39,7 @@ def _gpu(gib: float, flops: float, bandwidth: float, card: Card) -> Chip:
     return Chip("gpu", _GPU_SHARE * gib * GIB, flops, bandwidth, card)
 
 
-_GPU_SHARE = 0.75  # of its memory, which JAX takes unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise
+_GPU_SHARE = 0.75  # the share of a GPU's memory that JAX takes, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise
 CHIPS = {
     "v4": Chip("tpu", 30.75 * GIB, 275e12, 1200e9),
     "v5e": Chip("tpu", 15.75 * GIB, 197e12, 819e9),
@@ -86,14 +86,15 @@ gpu_device_info {{
 
 
 def known_chip(device_kind: str) -> Chip | None:
-    """The figures of a device that is here."""
+    """The specifications of the chip with this JAX `device_kind`, or None if it is not listed."""
     by_kind = {chip.card.name: name for name, chip in CHIPS.items() if chip.card} | _TPU_KINDS
     return CHIPS.get(by_kind.get(device_kind, ""))
 
 
 def read_topology(topology: str) -> tuple[Chip, int]:
-    """The chip and the number of them."""
-    if not (found := re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*)*)", topology)):
+    """The chip and the device count of a topology such as `v5e:8x8` or `h100:16`."""
+    found = re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*)*)", topology)
+    if not found:
         raise UserError(f"--topology cannot be {topology!r}. Give a chip and a size, such as v5e:8x8 or h100:16.")
     if found[1] not in CHIPS:
         raise UserError(f"--topology names the unknown chip {found[1]!r}. {suggest(found[1], CHIPS)}")

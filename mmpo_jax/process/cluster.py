@@ -11,15 +11,16 @@ from collections.abc import Iterator
 from mmpo_jax import hosts
 from mmpo_jax.errors import UserError
 
-_SILENCE_SECONDS = 60  # after which the runtime takes a process for dead, and ends the others
+_SILENCE_SECONDS = 60  # with no heartbeat for this long, the runtime counts a process as dead and ends the others
 _LEAVING_SECONDS = 10
 _LOST = re.compile(r"Gloo|[Cc]oordination service|^JaxRuntimeError.*(DEADLINE_EXCEEDED|UNAVAILABLE|remote process)")
 
 
 @contextlib.contextmanager
 def joined(*, allowed: bool) -> Iterator[None]:
-    """Joins the processes that MMPO_COORDINATOR names, if it is set. Only the first prints, but for errors."""
-    if not (address := os.environ.get("MMPO_COORDINATOR")):
+    """Joins the processes that MMPO_COORDINATOR names, if it is set. All but process 0 then print only errors."""
+    address = os.environ.get("MMPO_COORDINATOR")
+    if not address:
         yield
         return
     if not allowed:
@@ -33,8 +34,9 @@ def joined(*, allowed: bool) -> Iterator[None]:
                 stack.enter_context(contextlib.redirect_stderr(nowhere))
             yield
     except Exception as error:
-        # An orderly exit waits for all processes, and the others may be waiting for this one's next array.
-        if lost := next((cause for cause in (error.__cause__, error) if _LOST.search(repr(cause))), None):
+        # A normal exit waits for all processes, and the others may be blocked in a collective. So use `os._exit`.
+        lost = next((cause for cause in (error.__cause__, error) if _LOST.search(repr(cause))), None)
+        if lost:
             print(
                 f"error: Process {hosts.index()} lost contact with another, which died or cannot be reached. Launch "
                 f"the same command again to go on from the last checkpoint. The runtime said: {lost!s:.300}",
@@ -59,7 +61,8 @@ def _join(address: str) -> None:
     if address == "tpu":  # only then may JAX ask the cloud's metadata server
         jax.distributed.initialize(heartbeat_timeout_seconds=_SILENCE_SECONDS)
         return
-    count, index = (os.environ.get(name, "") for name in ("MMPO_PROCESSES", "MMPO_PROCESS"))
+    count = os.environ.get("MMPO_PROCESSES", "")
+    index = os.environ.get("MMPO_PROCESS", "")
     if not (re.fullmatch(r".+:\d+", address) and count.isdecimal() and index.isdecimal() and int(index) < int(count)):
         raise UserError(
             f"MMPO_COORDINATOR, MMPO_PROCESSES and MMPO_PROCESS are {address!r}, {count!r} and {index!r}. "
@@ -76,4 +79,4 @@ def _join(address: str) -> None:
     if jax.default_backend() == "cpu":
         # A CPU program from the disk cache may start a loop's collectives and later ones in any order, and deadlock.
         jax.config.update("jax_enable_compilation_cache", False)
-        hosts.gather(None)  # they have only 30 seconds to connect, so do it before each loads its data
+        hosts.gather(None)  # the first collective has only 30 seconds to connect, so run it before loading data

@@ -9,7 +9,7 @@ GENERATED = "GENERATED DATA: these questions are invented, and no score below is
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer the terminal, whatever a model or a document put in it."""
+    """The text with control characters blanked, so that a model or a document cannot send terminal escape codes."""
     return "".join(character if character.isprintable() or character == "\n" else " " for character in text)
 
 
@@ -24,4 +24,7 @@ def announce(record: Mapping[str, Any], notes: Sequence[str] = ()) -> None:
     if record["generated_data"]:
         say("\n".join(["=" * 80, GENERATED, "=" * 80]))
     for key, used in record["inputs"].items():
-        say(f"{key}: {used['source']}" + (f" ({used['examples']} questions)" if "examples" in used else ""))
+        line = f"{key}: {used['source']}"
+        if "examples" in used:
+            line += f" ({used['examples']} questions)"
+        say(line)
