@@ -17,7 +17,7 @@ from mmpo_jax.kernels.arrays import HostArray
 
 Encoder: TypeAlias = str | os.PathLike[str] | Callable[[list[str]], Any]
 
-# Part of the bank's format: an encoder is known by its vector for this text, whatever it is called.
+# Part of the bank's format: a bank recognises its encoder by the embedding of this text, and not by its name.
 _WITNESS = "Every bank embeds this one sentence, about 7 herons on the River Wye, to know its encoder again."
 
 
@@ -43,7 +43,8 @@ def open_embedding(encoder: Encoder = ENCODER) -> Embedding:
         return encoder
     if callable(encoder):
         return Embedding(getattr(encoder, "name", getattr(encoder, "__qualname__", type(encoder).__name__)), encoder)
-    if (name := os.fspath(encoder)) == "words" or (":" in name and not os.path.isdir(name)):
+    name = os.fspath(encoder)
+    if name == "words" or (":" in name and not os.path.isdir(name)):
         return Embedding(name, resolve("bank.encoder", name, {"words": _words}, "texts"))
     from mmpo_jax.models.sentences import SentenceEncoder
 
@@ -51,7 +52,7 @@ def open_embedding(encoder: Encoder = ENCODER) -> Embedding:
 
 
 def _words(texts: list[str]) -> Annotated[HostArray, "N 256"]:
-    """Hashed words: no download, and no sense of meaning."""
+    """A hashed bag of words, which needs no download and matches only identical words."""
     vectors = np.zeros((len(texts), 256), np.float32)
     for row, text in enumerate(texts):
         vectors[row, [zlib.crc32(word.encode()) % 256 for word in re.findall(r"\w+", text.lower())]] = 1

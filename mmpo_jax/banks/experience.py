@@ -24,23 +24,47 @@ EXPERIENCE_METHODS = ("romerl", "memrl", "rag", "no_memory")
 
 @dataclasses.dataclass(frozen=True)
 class Lesson:
-    entry: int  # the id of its task in the bank
+    """What one episode taught, as `ExperienceMemory` returns it.
+
+    Attributes:
+        entry: the id of its task in the bank.
+        task: that task's text.
+        episode: the episode's number, from 1, among all that the bank has learnt from.
+        text: what to show the agent.
+        success: whether the episode solved its task.
+        q: its Q-value, a moving average of the rewards of the episodes that it was shown in.
+        updates: how often `q` was updated since the lesson was stored.
+    """
+
+    entry: int
     task: str
-    episode: int  # counts all episodes that the bank has learnt from
+    episode: int
     text: str
     success: bool
     q: float
-    updates: int  # since it was admitted
+    updates: int
 
 
 @dataclasses.dataclass(frozen=True)
 class ExperienceMemory:
-    """`romerl` keeps four slots a task, `memrl` every episode, and `rag` every episode but no values."""
+    """MemRL (arXiv 2601.03192) and RoMeRL (arXiv 2608.02508): `recall` before an episode, and `learn` after it.
+
+    Attributes:
+        bank: where the lessons are kept.
+        method: `romerl` keeps four slots a task, `memrl` every episode, `rag` every episode without learning
+            Q-values, and `no_memory` nothing.
+        threshold: the least similarity of a task whose lessons are shown.
+        neighbours: how many of the most similar tasks are considered.
+        shown: the most lessons that `recall` returns.
+        rate: the learning rate of the Q-values.
+        initial_q: the Q-value before any update.
+        slots: the names of RoMeRL's slots that are in use.
+    """
 
     bank: Bank
     method: str = "romerl"
     _: dataclasses.KW_ONLY
-    threshold: float = 0.0  # the least similarity of a task whose lessons are shown
+    threshold: float = 0.0
     neighbours: int = 10
     shown: int = 5
     rate: float = 0.3
@@ -50,31 +74,37 @@ class ExperienceMemory:
     def __post_init__(self) -> None:
         if self.method not in EXPERIENCE_METHODS:
             raise UserError(f"There is no method {self.method!r}. {suggest(self.method, EXPERIENCE_METHODS)}")
-        for slot in set(self.slots) - set(SLOTS):
+        unknown = set(self.slots) - set(SLOTS)
+        if unknown:
+            slot = next(iter(unknown))
             raise UserError(f"There is no slot {slot!r}. {suggest(str(slot), SLOTS)}")
         if not (min(self.neighbours, self.shown) >= 1 and 0 < self.rate <= 1 and math.isfinite(self.initial_q)):
             raise UserError("Make `neighbours` and `shown` at least 1, `rate` above 0 and at most 1, and Q finite.")
-        if (made_by := self._counts()["method"]) != self.method:
+        made_by = self._counts()["method"]
+        if made_by != self.method:
             raise UserError(f"This bank's lessons were kept by {made_by}. Use that method, or another user or bank.")
 
     def recall(self, task: str) -> list[Lesson]:
-        """The best first, and of equals the latest."""
+        """The lessons to show for a task's text, ranked by the mean of similarity and Q. In a tie the latest leads."""
         found = self.bank.search(self._vector(task), self.neighbours, _KIND)
-        pairs = [(e.similarity, own) for e in found if (e.similarity or 0) >= self.threshold for own in _lessons(e)]
+        similar = [entry for entry in found if (entry.similarity or 0) >= self.threshold]
+        pairs = [(entry.similarity, lesson) for entry in similar for lesson in _lessons(entry)]
         if not pairs:
             return []
         pairs.sort(key=lambda pair: -pair[1].episode)
         terms = np.array([(similarity, lesson.q) for similarity, lesson in pairs])
         if self.method == "memrl":
             terms = (terms - terms.mean(0)) / np.maximum(terms.std(0), 1e-6)
-        return [pairs[index][1] for index in np.argsort(-terms.mean(1), kind="stable")[: self.shown]]
+        best_first = np.argsort(-terms.mean(1), kind="stable")
+        return [pairs[index][1] for index in best_first[: self.shown]]
 
     def would_keep(self, task: str, success: bool, steps: int = 1) -> bool:
-        """Whether such an episode's lesson would be stored, and so is worth an LLM call."""
+        """Whether `learn` would store the lesson of such an episode, so that writing one is worth an LLM call."""
         if self.method != "romerl":
             return self.method != "no_memory"
         slots = self._slots(self._stored(self.bank.get(_name(task))))
-        return bool((kernels.admit_to_slots(slots, 0, success, steps, self._enabled).episode == 0).any())
+        admitted = kernels.admit_to_slots(slots, 0, success, steps, self._enabled)  # real episodes count from 1
+        return bool((admitted.episode == 0).any())
 
     def learn(
         self,
@@ -86,22 +116,35 @@ class ExperienceMemory:
         steps: int = 1,
         reward: float | None = None,
     ) -> None:
-        """Moves the Q of what was `shown` towards `reward` (1 or 0 by default), then offers `lesson` to the store."""
+        """Moves the Q-values of the lessons shown towards the reward, then offers the new lesson to the store.
+
+        Args:
+            task: the task's text.
+            shown: what `recall` returned for it.
+            success: whether the episode solved it.
+            lesson: the new lesson's text, or None if none was written.
+            steps: how many steps the episode took. RoMeRL keeps the success with the fewest.
+            reward: by default, 1 for a success and 0 for a failure.
+        """
         if success not in (True, False) or not all(isinstance(own, Lesson) for own in shown):
             raise UserError(
                 "Give `shown` as `recall` gave it, and `success` as True or False. A score goes in `reward`."
             )
-        if not math.isfinite(reward := float(success if reward is None else reward)):
+        reward = float(success if reward is None else reward)
+        if not math.isfinite(reward):
             raise UserError(f"The reward is {reward}. Give a finite number.")
         if self.method == "no_memory":
             return
         with self.bank.transaction():
             counts = self._counts()
-            for id in dict.fromkeys(own.entry for own in shown if self.method != "rag"):
-                counts["updates"] += self._reward(id, {own.episode for own in shown}, reward)
+            if self.method != "rag":
+                episodes = {own.episode for own in shown}
+                for id in dict.fromkeys(own.entry for own in shown):
+                    counts["updates"] += self._reward(id, episodes, reward)
             counts["episodes"] += 1
             new = {"episode": counts["episodes"], "text": lesson, "success": bool(success)}
-            stored = self._admit(self._stored(entry := self.bank.get(_name(task))), new, steps)
+            entry = self.bank.get(_name(task))
+            stored = self._admit(self._stored(entry), new, steps)
             if entry:
                 self.bank.update(entry.id, stored)
             else:
@@ -109,10 +152,19 @@ class ExperienceMemory:
             self.bank.set_state("experience", counts)
 
     def lessons(self) -> list[Lesson]:
+        """Every stored lesson, task by task."""
         return [lesson for entry in self.bank.list(_KIND) for lesson in _lessons(entry)]
 
     def stats(self) -> dict[str, float]:
-        if not (lessons := self.lessons()):
+        """Statistics of the store.
+
+        Returns:
+            `store_size` (the number of lessons), `cold_q_ratio` (the share whose Q was never updated),
+            `feedback_density` (all Q updates so far, per lesson), `q_mean` and `q_std`. With no lessons, all but the
+            first are NaN.
+        """
+        lessons = self.lessons()
+        if not lessons:
             return {"store_size": 0} | dict.fromkeys(("cold_q_ratio", "feedback_density", "q_mean", "q_std"), math.nan)
         return {
             "store_size": len(lessons),
@@ -123,8 +175,9 @@ class ExperienceMemory:
         }
 
     def _reward(self, id: int, episodes: Collection[int], reward: float) -> int:
-        """Gives the number of lessons updated. One that was replaced or deleted since it was shown is not."""
-        if not (entry := self.bank.get(id)):
+        """Updates the Q of task `id`'s lessons from these episodes, if they are still stored. Returns their number."""
+        entry = self.bank.get(id)
+        if not entry:
             return 0
         stored = entry.data
         shown = np.array([bool(own) and own["episode"] in episodes for own in stored["lessons"]], bool)
@@ -149,14 +202,23 @@ class ExperienceMemory:
         return stored | {key: [*stored[key], item] for key, item in added.items()}
 
     def _stored(self, entry: Entry | None) -> Stored:
-        size = len(SLOTS) * (self.method == "romerl")
-        empty = {"lessons": [None] * size, "q": [self.initial_q] * size, "updates": [0] * size}
-        return entry.data if entry else empty | {"fewest_steps": 0, "has_failed": False}
+        """A task's data, or that of a task with no lessons yet."""
+        if entry:
+            return entry.data
+        size = len(SLOTS) if self.method == "romerl" else 0
+        return {
+            "lessons": [None] * size,
+            "q": [self.initial_q] * size,
+            "updates": [0] * size,
+            "fewest_steps": 0,
+            "has_failed": False,
+        }
 
     @staticmethod
     def _slots(stored: Stored) -> kernels.Slots:
         episodes = [own["episode"] if own else EMPTY for own in stored["lessons"]]
-        return kernels.Slots._make(map(np.array, [episodes, *(stored[key] for key in kernels.Slots._fields[1:])]))
+        fields = [episodes, stored["q"], stored["updates"], stored["fewest_steps"], stored["has_failed"]]
+        return kernels.Slots._make(map(np.array, fields))
 
     @property
     def _enabled(self) -> tuple[bool, ...]:
@@ -166,7 +228,8 @@ class ExperienceMemory:
         return self.bank.state("experience", {"method": self.method, "episodes": 0, "updates": 0})
 
     def _vector(self, task: str) -> Annotated[HostArray, "D"]:
-        return entry.vector if (entry := self.bank.get(_name(task))) else self.bank.embed([task])[0]
+        entry = self.bank.get(_name(task))
+        return entry.vector if entry else self.bank.embed([task])[0]
 
 
 def similarity_threshold(vectors: Annotated[HostArray, "N D"], percentile: float = 80) -> float:
@@ -188,5 +251,8 @@ def _from_slots(slots: kernels.Slots, lessons: Sequence[Mapping[str, Any] | None
 def _lessons(entry: Entry) -> list[Lesson]:
     """An episode in two slots is one lesson, with the higher Q."""
     held = zip(entry.data["q"], entry.data["updates"], entry.data["lessons"], strict=True)
-    rising = sorted((item for item in held if item[2]), key=lambda item: item[:2])
-    return list({own["episode"]: Lesson(entry.id, entry.text, q=q, updates=n, **own) for q, n, own in rising}.values())
+    filled = [(q, updates, lesson) for q, updates, lesson in held if lesson]
+    by_episode = {}
+    for q, updates, lesson in sorted(filled, key=lambda item: item[:2]):  # a higher Q overwrites a lower
+        by_episode[lesson["episode"]] = Lesson(entry.id, entry.text, q=q, updates=updates, **lesson)
+    return list(by_episode.values())

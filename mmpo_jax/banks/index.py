@@ -11,23 +11,30 @@ import numpy as np
 from mmpo_jax.kernels import nearest
 from mmpo_jax.kernels.arrays import Array, HostArray
 
-_SMALLEST, _BLOCK = 1024, 64
-_GONE = -1
+_SMALLEST = 1024  # the first capacity, in rows
+_BLOCK = 64  # rows written at once
+_GONE = -1  # the kind of a row that is unused or removed
 
 
 class Index:
-    """Its capacity doubles and rows are written in place, so that only a doubling compiles."""
+    """A growing table of vectors. Its capacity doubles and rows are written in place, so only a doubling compiles."""
 
     def __init__(self, width: int) -> None:
-        self.last_id = self.last_removal = 0
-        self._count, self._codes = 0, dict[str, int]()
-        self._ids, self._kinds = np.zeros(_SMALLEST, np.int64), np.full(_SMALLEST, _GONE, np.int32)
+        self.last_id = 0
+        self.last_removal = 0
+        self._count = 0
+        self._codes: dict[str, int] = {}  # a number for each kind
+        self._ids = np.zeros(_SMALLEST, np.int64)
+        self._kinds = np.full(_SMALLEST, _GONE, np.int32)
         self._vectors = jax.device_put(np.zeros((_SMALLEST, width), np.float32))
 
     def append(self, ids: Sequence[int], kinds: Sequence[str], vectors: Annotated[HostArray, "N D"]) -> None:
-        """`ids` rise, from above `last_id`."""
-        start, end = self._count, self._count + len(ids)
-        if (more := (1 << (end + _BLOCK - 1).bit_length()) - len(self._ids)) > 0:
+        """Adds rows. `ids` must be increasing, and above `last_id`."""
+        start = self._count
+        end = start + len(ids)
+        capacity = 1 << (end + _BLOCK - 1).bit_length()  # a power of two, with room for the last block's padding
+        more = capacity - len(self._ids)
+        if more > 0:
             self._ids = np.pad(self._ids, (0, more))
             self._kinds = np.pad(self._kinds, (0, more), constant_values=_GONE)
             self._vectors = jax.device_put(np.pad(np.asarray(self._vectors), ((0, more), (0, 0))))
@@ -36,7 +43,8 @@ class Index:
             self._vectors = _write(self._vectors, np.pad(block, ((0, _BLOCK - len(block)), (0, 0))), start + offset)
         self._ids[start:end] = ids
         self._kinds[start:end] = [self._codes.setdefault(kind, len(self._codes)) for kind in kinds]
-        self._count, self.last_id = end, ids[-1]
+        self._count = end
+        self.last_id = ids[-1]
 
     def remove(self, ids: Sequence[int]) -> None:
         self._kinds[np.isin(self._ids, ids)] = _GONE

@@ -19,15 +19,26 @@ from mmpo_jax.kernels.arrays import AnyArray, Array, HostArray
 
 @dataclasses.dataclass(frozen=True)
 class Reranking:
-    """The paper's settings are `Reranking(scale=1, baseline=0.5, rate=1e-3, decay=0)`."""
+    """A `Reranker`'s settings. The paper's are `Reranking(scale=1, baseline=0.5, rate=1e-3, decay=0)`.
+
+    Attributes:
+        candidates: how many retrieved memories are ranked.
+        shown: how many of them are shown.
+        scale: multiplies the scores, which Gumbel noise would otherwise swamp.
+        temperature: of the softmax in the REINFORCE loss.
+        baseline: subtracted from the rewards. None takes the mean reward of the memories shown.
+        rate: the learning rate.
+        decay: weight decay, as the share that each update removes. Without it the reranker overfits.
+        batch: how many recalls make one update.
+    """
 
     candidates: int = 20
     shown: int = 5
-    scale: float = 20.0  # of the scores, which Gumbel noise would otherwise swamp
+    scale: float = 20.0
     temperature: float = 0.5
-    baseline: float | None = None  # None is the mean reward of the memories shown
+    baseline: float | None = None
     rate: float = 3e-3
-    decay: float = 3e-3  # the share of the weights that each update takes away; without it, it overfits
+    decay: float = 3e-3
     batch: int = 4
 
     def __post_init__(self) -> None:
@@ -46,9 +57,26 @@ class Feedback(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recall:
-    shown: Sequence[Entry]  # the best first
+    """The result of `Reranker.rank`. Give it back to `learn` with the citations.
+
+    Attributes:
+        shown: the memories to put in the prompt, the best first.
+        candidates: all that were ranked, in the retriever's order.
+        feedback: the vectors and noise of this ranking. `learn` adds the rewards.
+    """
+
+    shown: Sequence[Entry]
     candidates: Sequence[Entry] = dataclasses.field(default=(), repr=False)
-    feedback: Feedback | None = dataclasses.field(default=None, repr=False, compare=False)  # without its rewards
+    feedback: Feedback | None = dataclasses.field(default=None, repr=False, compare=False)
+
+
+def citation_reward(id: int, shown: Collection[int], cited: Collection[int]) -> int:
+    """A memory's reward: +1 if it was cited, -1 if it was shown but not cited, and 0 if it was not shown."""
+    if id in cited:
+        return 1
+    if id in shown:
+        return -1
+    return 0
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -58,9 +86,11 @@ def noisy_scores(settings: Reranking, weights: Annotated[Array, "2 D D"], drawn:
 
 @functools.partial(jax.jit, static_argnums=0)
 def reinforce(settings: Reranking, weights: Annotated[Array, "2 D D"], batch: Feedback) -> Annotated[Array, "2 D D"]:
+    """The weights after one step of REINFORCE with weight decay."""
     known = batch.rewards != 0
     mean = batch.rewards.sum(-1, keepdims=True) / jnp.maximum(known.sum(-1, keepdims=True), 1)
-    advantages = known * (batch.rewards - (mean if settings.baseline is None else settings.baseline))
+    baseline = mean if settings.baseline is None else settings.baseline
+    advantages = known * (batch.rewards - baseline)
 
     def loss(weights: Annotated[Array, "2 D D"]) -> Annotated[Array, ""]:
         scores = noisy_scores(settings, weights, batch)
@@ -70,51 +100,83 @@ def reinforce(settings: Reranking, weights: Annotated[Array, "2 D D"], batch: Fe
 
 
 class Reranker:
-    """Its weights, and the feedback that has not yet filled a batch, are kept in `bank` for its user."""
+    """RMM's reranker (Tan et al., arXiv 2503.08026), trained online by REINFORCE on citations.
+
+    Args:
+        bank: keeps, for its user, the weights and the feedback that has not yet filled a batch.
+        settings: by default, `Reranking()`.
+    """
 
     def __init__(self, bank: Bank, settings: Reranking | None = None) -> None:
-        self.bank, self.settings = bank, settings or Reranking()
+        self.bank = bank
+        self.settings = settings or Reranking()
 
     def rank(
         self, query: Annotated[HostArray, "D"], candidates: Sequence[Entry], rng: np.random.Generator | None = None
     ) -> Recall:
-        """With `rng` it explores, by Gumbel noise."""
+        """Chooses which of the retrieved memories to show.
+
+        Args:
+            query: the query's embedding.
+            candidates: what the retriever found, the best first. Only the first `settings.candidates` are ranked.
+            rng: if given, it explores by adding Gumbel noise to the scores.
+
+        Returns:
+            A `Recall` with up to `settings.shown` memories shown.
+        """
         size = self.settings.candidates
-        if not (candidates := candidates[:size]):
+        candidates = candidates[:size]
+        if not candidates:
             return Recall(())
+        # Padding to `size` keeps one compiled shape. A padding row has noise -inf, so it ranks last.
         memories = np.pad(np.stack([entry.vector for entry in candidates]), ((0, size - len(candidates)), (0, 0)))
-        noise = np.where(np.arange(size) < len(candidates), rng.gumbel(size=size) if rng else 0, -np.inf)
+        gumbel = rng.gumbel(size=size) if rng else 0
+        noise = np.where(np.arange(size) < len(candidates), gumbel, -np.inf)
         drawn = Feedback(query, memories, noise.astype(np.float32), np.zeros(size, np.float32))
-        order = np.argsort(-np.asarray(noisy_scores(self.settings, self._weights(len(query)), drawn)), kind="stable")
-        return Recall([candidates[i] for i in order[: min(self.settings.shown, len(candidates))]], candidates, drawn)
+        scores = np.asarray(noisy_scores(self.settings, self._weights(len(query)), drawn))
+        best_first = np.argsort(-scores, kind="stable")
+        count = min(self.settings.shown, len(candidates))
+        return Recall([candidates[index] for index in best_first[:count]], candidates, drawn)
 
     def learn(self, recall: Recall, cited: Collection[int] | None) -> None:
-        """`cited` holds the ids of the shown memories that the reply used. None is unknown, and teaches nothing."""
+        """Stores a recall's rewards, and updates the weights once a batch is full.
+
+        Args:
+            recall: what `rank` returned.
+            cited: the ids of the shown memories that the reply used. None means unknown, and teaches nothing.
+        """
         if cited is None:
             return
         shown = {entry.id for entry in recall.shown}
-        if strangers := set(cited) - shown:
+        strangers = set(cited) - shown
+        if strangers:
             raise UserError(f"{strangers.pop()!r:.60} is not the id of a memory that was shown. Cite only those.")
         if recall.feedback is None:
             return
         rewards = np.zeros_like(recall.feedback.rewards)
-        rewards[: len(recall.candidates)] = [2 * (e.id in cited) - (e.id in shown) for e in recall.candidates]
+        rewards[: len(recall.candidates)] = [citation_reward(entry.id, shown, cited) for entry in recall.candidates]
         batch = [np.asarray(array)[None] for array in recall.feedback._replace(rewards=rewards)]
         with self.bank.transaction():
-            if (waiting := self._load("feedback")) and waiting[1].shape[1:] == batch[1].shape[1:]:
+            waiting = self._load("feedback")
+            # Feedback that was stored with another number of candidates cannot join this batch, and is dropped.
+            if waiting and Feedback(*waiting).memories.shape[1:] == recall.feedback.memories.shape:
                 batch = [np.concatenate(pair) for pair in zip(waiting, batch, strict=True)]
-            if len(batch[0]) >= self.settings.batch:
-                self._save("weights", [reinforce(self.settings, self._weights(batch[0].shape[1]), Feedback(*batch))])
+            feedback = Feedback(*batch)
+            count, width = feedback.query.shape
+            if count >= self.settings.batch:
+                self._save("weights", [reinforce(self.settings, self._weights(width), feedback)])
                 batch = []
             self._save("feedback", batch)
 
     def _weights(self, width: int) -> Annotated[HostArray, "2 D D"]:
-        return (self._load("weights") or [np.zeros((2, width, width), np.float32)])[0]
+        stored = self._load("weights")
+        return stored[0] if stored else np.zeros((2, width, width), np.float32)
 
     def _load(self, key: str) -> list[Annotated[HostArray, "..."]]:
         stored = self.bank.state(f"reranker/{key}")
         return list(np.load(io.BytesIO(stored)).values()) if stored else []
 
     def _save(self, key: str, arrays: Sequence[Annotated[AnyArray, "..."]]) -> None:
-        np.savez(file := io.BytesIO(), *arrays)
+        file = io.BytesIO()
+        np.savez(file, *arrays)
         self.bank.set_state(f"reranker/{key}", file.getvalue())

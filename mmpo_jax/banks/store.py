@@ -36,9 +36,11 @@ _SCHEMA = (
 class Store:
     def __init__(self, path: str | os.PathLike[str], embedding: Embedding | None) -> None:
         """With no `embedding`, the bank must exist."""
-        self.path, self.embedding = pathlib.Path(path).expanduser(), embedding
+        self.path = pathlib.Path(path).expanduser()
+        self.embedding = embedding
         self.indices: dict[str, Index] = {}
-        self._lock, self._depth = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._depth = 0  # of nested transactions
         if "://" in os.fspath(path) or not (embedding or self.path.is_file()):
             raise UserError(f"There is no bank at {path}. Name a file on a local disk.")
         witness = embedding.witness.astype("<f4") if embedding else None
@@ -58,10 +60,12 @@ class Store:
                 db.execute("INSERT INTO encoder VALUES (?, ?)", (embedding.name, witness))
             if db.execute("PRAGMA application_id").fetchone() != (_APPLICATION,):
                 raise UserError(f"{path} is not a memory bank. Name another file.")
-            if (version := db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version != FORMAT:
                 raise UserError(f"{path} has format {version}, and this mmpo_jax reads {FORMAT}. Upgrade mmpo_jax.")
             self.encoder_name, stored = db.execute("SELECT name, witness FROM encoder").fetchone()
-        self.width = len(known := np.frombuffer(stored, "<f4"))
+        known = np.frombuffer(stored, "<f4")
+        self.width = len(known)
         if embedding and witness is not None and not _same(witness, known, embedding.name == self.encoder_name):
             raise UserError(
                 f"{path} was made with the encoder {self.encoder_name}, and {embedding.name} gives other vectors. "
@@ -73,7 +77,10 @@ class Store:
         """All or nothing, also when nested."""
         with self._lock, self._explained():
             outermost = not self._depth
-            self._db.execute(("BEGIN IMMEDIATE" if write else "BEGIN") if outermost else "SAVEPOINT nested")
+            if outermost:
+                self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            else:
+                self._db.execute("SAVEPOINT nested")
             self._depth += 1
             try:
                 yield self._db
@@ -81,8 +88,11 @@ class Store:
             except BaseException:
                 self.indices.clear()  # they may hold what is being undone
                 if self._db.in_transaction:
-                    for statement in ["ROLLBACK"] if outermost else ["ROLLBACK TO nested", "RELEASE nested"]:
-                        self._db.execute(statement)
+                    if outermost:
+                        self._db.execute("ROLLBACK")
+                    else:
+                        self._db.execute("ROLLBACK TO nested")
+                        self._db.execute("RELEASE nested")
                 raise
             finally:
                 self._depth -= 1
@@ -99,5 +109,9 @@ class Store:
 
 
 def _same(witness: Annotated[HostArray, "D"], known: Annotated[HostArray, "D"], same_name: bool) -> bool:
-    """A zero vector tells nothing, so then the name decides."""
-    return witness.shape == known.shape and (witness @ known > _SAME_ENCODER if known.any() else same_name)
+    """Whether two embeddings of the witness text are one encoder's. If the stored one is zero, the name decides."""
+    if witness.shape != known.shape:
+        return False
+    if not known.any():
+        return same_name
+    return bool(witness @ known > _SAME_ENCODER)

@@ -1,4 +1,4 @@
-"""What the runner notes of each call, where no agent can reach it: the tokens spent, and how the context changed."""
+"""The runner's own record of each call, which no agent can alter: the tokens spent, and how the context changed."""
 
 import dataclasses
 import difflib
@@ -17,7 +17,9 @@ class Usage:
     dependency: float = 0.0
 
     def add(self, prompt: int, reply: int) -> None:
-        self.calls, self.read, self.written = self.calls + 1, self.read + prompt, self.written + reply
+        self.calls += 1
+        self.read += prompt
+        self.written += reply
         self.peak = max(self.peak, prompt + reply)
         self.dependency += reply * (prompt + reply / 2)
 
@@ -31,21 +33,21 @@ class Usage:
 
 
 def changes(before: Sequence[Message], after: Sequence[Message]) -> dict[str, list[dict[str, Any]]]:
-    """The messages `removed`, each `at` its old place, and those `added`, each at its new one."""
-    old, new = ([(message.role, plain_text(message.content)) for message in side] for side in (before, after))
-    removed, added = list[int](), list[int]()
-    for change, *span in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+    """The diff of two contexts: the messages `removed` and `added`. Each is `at` its index in its own context."""
+    old = [(message.role, plain_text(message.content)) for message in before]
+    new = [(message.role, plain_text(message.content)) for message in after]
+    removed = []
+    added = []
+    matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+    for change, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         if change != "equal":
-            removed += range(*span[:2])
-            added += range(*span[2:])
-    return {
-        name: [{"at": place, "role": side[place][0], "text": side[place][1]} for place in places]
-        for name, side, places in (("removed", old, removed), ("added", new, added))
-    }
+            removed += [{"at": at, "role": old[at][0], "text": old[at][1]} for at in range(old_start, old_end)]
+            added += [{"at": at, "role": new[at][0], "text": new[at][1]} for at in range(new_start, new_end)]
+    return {"removed": removed, "added": added}
 
 
 def contexts(audit: Iterable[Mapping[str, Any]]) -> Iterator[list[Message]]:
-    """Rebuilds the messages that each call of an episode saw, from its audit log."""
+    """Yields the messages that each call of an episode saw, as plain text, rebuilt from the episode's `audit` log."""
     context: list[Message] = []
     for entry in audit:
         gone = {message["at"] for message in entry["removed"]}

@@ -18,7 +18,7 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Asks the model. The agent gets a `Reply`."""
+    """What an agent yields to ask the model. It gets a `Reply` back."""
 
     messages: Sequence[Message]
     max_tokens: int = 256  # the stop token counts
@@ -57,16 +57,18 @@ class Outcome:
 
     answer: str
     stats: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    penalty: float = 0.0  # taken off the reward in training
+    penalty: float = 0.0  # subtracted from the reward in training
 
 
 @dataclasses.dataclass(frozen=True)
 class Demonstration:
-    """What an agent's optional `demonstrate(problem)` method returns for the warm start."""
+    """What an agent's optional `demonstrate(problem)` returns: the targets of supervised fine-tuning (warm start)."""
 
     replies: Sequence[Content]  # one for each call
     probe_replies: Sequence[str] = ()  # one for each memory, or none
 
 
+# One running episode: it yields calls, acts and memories, is sent their results, and returns the answer.
 Steps: TypeAlias = Generator[Call | Act | Memory, Any, str | Outcome]
-Agent: TypeAlias = Callable[[Any], Steps]  # takes a Problem
+# Takes a `Problem` and starts an episode.
+Agent: TypeAlias = Callable[[Any], Steps]

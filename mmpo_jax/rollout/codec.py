@@ -23,15 +23,20 @@ _LONGEST_KEPT = 1 << 17  # characters of a prompt whose ids are kept for the nex
 
 
 class Codec:
-    """Encodes a whole prompt in one pass, so that harmless text gets the ids that the chat template would give it.
+    """Converts between messages and token ids, for one model's tokenizer and chat template.
 
-    It works on a copy of the tokenizer whose added tokens have secret spellings. Template text is respelt
-    to match; untrusted text is not, so it cannot name a control token.
+    A whole prompt is encoded in one pass, so ordinary text gets the ids that the chat template would give it. The
+    encoding uses a copy of the tokenizer whose control tokens are renamed to secret strings. `Template` text is
+    rewritten to use those names. Untrusted text is not, so it can never become a control token.
+
+    Args:
+        chat: a transformers tokenizer that has a chat template, and the ids that end a reply.
     """
 
     def __init__(self, chat: ChatTokenizer) -> None:
         self.tokenizer, self.stop_ids = chat
-        self._secret = secret = uuid.uuid4().hex
+        secret = uuid.uuid4().hex
+        self._secret = secret
         state = json.loads(self.tokenizer.backend_tokenizer.to_str())
         added = state["added_tokens"]
         self._backend = tokenizers.Tokenizer.from_str(
@@ -39,52 +44,71 @@ class Codec:
         )
         self._spellings = {token["content"]: f"<{secret}:{token['id']}>" for token in added}
         self._reply_mark = f"<{secret}:reply>"
-        self._backend.add_special_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._spellings[t["content"]], lstrip=t["lstrip"], rstrip=t["rstrip"], special=True
-                )
-                for t in added
-            ]
-            + [self._reply_mark]
-        )
+        renamed = [
+            tokenizers.AddedToken(self._spellings[t["content"]], lstrip=t["lstrip"], rstrip=t["rstrip"], special=True)
+            for t in added
+        ]
+        self._backend.add_special_tokens([*renamed, self._reply_mark])
         self._reply_id = self._backend.token_to_id(self._reply_mark)
+        # Maps the copy's ids to the model's. They differ only for control tokens.
         self._true_id = np.arange(max(self._backend.get_vocab().values()) + 1, dtype=np.int32)
         for token in added:
             self._true_id[self._backend.token_to_id(self._spellings[token["content"]])] = token["id"]
-        self._control = re.compile("|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True))) or "(?!)")
+        longest_first = sorted(self._spellings, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # "(?!)" never matches
         self._frames: dict[tuple[str, ...], list[str]] = {}
         self._words = WordTokenizer(self._backend, state)
-        # A group's rollouts send the same long text, around replies of their own.
+        # Cached, because the prompts of a group's rollouts often differ only in the earlier replies that they hold.
         self._encode_kept = functools.lru_cache(maxsize=256)(self._encode_spelt)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> Annotated[HostArray, "P"]:
-        """The ids of the messages in the model's chat template, up to the start of its reply."""
+        """Encodes a prompt in the model's chat template.
+
+        Args:
+            messages: the chat so far. A `Reply` in it keeps the ids that were sampled.
+            tools: JSON schemas, for a chat template that lists tools.
+
+        Returns:
+            The int32 ids, up to the start of the model's reply.
+        """
         parts = list(self._in_template(messages, tools))
         ids = self._encode("".join(map(self._spell, parts)))
         replies = [part.ids for part in parts if isinstance(part, Reply)]
-        pieces, start = [], 0
+        # Each reply was encoded as one marker token. Put its sampled ids there.
+        pieces = []
+        start = 0
         for mark, reply in zip(np.flatnonzero(ids == self._reply_id).tolist(), replies, strict=True):
             pieces += [self._true_id[ids[start:mark]], np.asarray(reply, np.int32)]
             start = mark + 1
         return np.concatenate([*pieces, self._true_id[ids[start:]]])
 
     def encode_reply(self, text: Content) -> Annotated[HostArray, "L"]:
-        """The ids with which the model would write `text`, of strings and templates, and stop."""
+        """The ids of a reply that says `text` (strings and templates), with the stop token at the end."""
         ids = self._true_id[self._encode("".join(map(self._spell, flatten(text))))]
         return np.append(ids, np.int32(self.end_of_turn))
 
     def decode(self, ids: Sequence[int] | Annotated[HostArray, "L"]) -> str:
+        """The text of these ids, control tokens included."""
         return self.tokenizer.backend_tokenizer.decode([int(token) for token in ids], skip_special_tokens=False)
 
     def reply(self, ids: Annotated[HostArray, "L"], *, stopped: bool = False) -> Reply:
+        """The `Reply` for one sample's ids. `stopped` says that a stop string ended it."""
         return self.replies([ids], stopped=[stopped])[0]
 
     def replies(self, ids: Sequence[Annotated[HostArray, "L"]], stopped: Sequence[bool] | None = None) -> list[Reply]:
-        """Decodes a round's samples in one batch. `stopped` marks those that a stop string ended."""
+        """Decodes samples in one batch.
+
+        Args:
+            ids: each sample's ids, with the stop token if there was one.
+            stopped: for each, whether a stop string ended it. By default none did.
+
+        Returns:
+            A `Reply` for each. It is `truncated` if neither a stop token nor a stop string ended it.
+        """
         if stopped is None:
             stopped = [False] * len(ids)
-        kept, truncated = [], []
+        kept = []
+        truncated = []
         for sampled, by_string in zip(ids, stopped, strict=True):
             tokens = sampled.tolist()
             by_token = tokens[-1] in self.stop_ids
@@ -94,12 +118,12 @@ class Codec:
         return [Reply(*fields) for fields in zip(texts, kept, truncated, strict=True)]
 
     def split(self, text: str, tokens: int) -> list[str]:
-        """Cuts text after every `tokens` tokens, between characters. The pieces join to the text."""
+        """Cuts `text` into chunks of about `tokens` tokens, never inside a character. The chunks join to the text."""
         starts = sorted({0, *self._words.starts(_encodable(text), tokens)})
         return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)], strict=True) if start < end]
 
     def split_stream(self, blocks: Iterable[str], tokens: int) -> Iterator[str]:
-        """`split` for text that comes in blocks and is never held whole."""
+        """Yields the chunks of `split` for a text that arrives in `blocks`, without holding all of it."""
         pieces: list[str] = []
         for block in blocks:
             pieces = self.split("".join(pieces) + block, tokens)
@@ -108,12 +132,14 @@ class Codec:
         yield from pieces
 
     def count(self, text: str) -> int:
+        """The number of tokens in `text`, read as untrusted text and with no chat template."""
         return self._words.count(_encodable(text))
 
     @functools.cached_property
     def end_of_turn(self) -> int:
         """The stop id with which the template closes a reply."""
-        closing = self._true_id[self._encode(self._spell(Template(self._frame(("user", "assistant", "user"))[2])))]
+        after_reply = self._frame(("user", "assistant", "user"))[2]
+        closing = self._true_id[self._encode(self._spell(Template(after_reply)))]
         return next((token for token in closing.tolist() if token in self.stop_ids), min(self.stop_ids))
 
     @functools.cached_property
@@ -124,18 +150,15 @@ class Codec:
             "content": "",
             "tool_calls": [{"type": "function", "function": {"name": "T", "arguments": {"A": "V"}}}],
         }
+
+        def render(reply: Mapping[str, Any]) -> str:
+            chat = [{"role": "user", "content": "?"}, {"role": "assistant", **reply}, {"role": "tool", "content": "!"}]
+            return self._apply(chat, [{"type": "function", "function": function}])
+
+        # Render one chat with a plain reply and with a tool call. What differs is the call.
         try:
-            plain, calling = (
-                self._apply(
-                    [
-                        {"role": "user", "content": "?"},
-                        {"role": "assistant", **reply},
-                        {"role": "tool", "content": "!"},
-                    ],
-                    [{"type": "function", "function": function}],
-                )
-                for reply in ({"content": self._reply_mark}, called)
-            )
+            plain = render({"content": self._reply_mark})
+            calling = render(called)
         except (jinja2.TemplateError, TypeError):
             return None
         before, _, after = plain.partition(self._reply_mark)
@@ -150,6 +173,7 @@ class Codec:
         return self._words.ids(_encodable(text))
 
     def _spell(self, part: Part) -> str:
+        """A part as the tokenizer's copy must see it: a template with secret names, and a reply as a marker."""
         if isinstance(part, Template):
             return self._control.sub(lambda match: self._spellings[match[0]], part.text)
         return self._reply_mark if isinstance(part, Reply) else part
@@ -164,7 +188,8 @@ class Codec:
 
     def _frame(self, roles: tuple[str, ...], tools: Sequence[Mapping[str, Any]] = ()) -> list[str]:
         """The template's own text around each message. It never sees the real content, so it cannot rewrite a reply."""
-        if (key := (*roles, repr(tools))) not in self._frames:
+        key = (*roles, repr(tools))
+        if key not in self._frames:
             frame = self._render([Message(role, self._secret) for role in roles], tools).split(self._secret)
             if len(frame) != len(roles) + 1:
                 raise UserError(f"The model's chat template drops or repeats one of the roles {roles}. Use others.")
@@ -173,6 +198,7 @@ class Codec:
 
     @functools.cached_property
     def _template_trims(self) -> bool:
+        """Whether the chat template strips the white space around a message."""
         return f"\t{self._secret}\t" not in self._render([user(f"\t{self._secret}\t")])
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:

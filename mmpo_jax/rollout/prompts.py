@@ -24,22 +24,41 @@ class Template:
     text: str
 
     def fill(self, **fields: "Content") -> tuple["Part", ...]:
-        """Puts content in the `{name}` places. The content is never read as a template itself."""
+        """Puts each field's content in its `{name}` placeholder, and returns the parts, for a message's content.
+
+        The content is never read as a template itself.
+        """
         parts: list[Content] = []
         for literal, name, _, _ in string.Formatter().parse(self.text):
-            parts += [Template(literal)] if name is None else [Template(literal), fields[name]]
+            parts.append(Template(literal))
+            if name is not None:
+                parts.append(fields[name])
         return tuple(flatten(tuple(parts)))
 
     def check(self, key: str, required: Collection[str], optional: Collection[str] = ()) -> "Template":
-        """Refuses a template from the config key `key` that has the wrong places."""
+        """Checks the placeholders of a template that a user wrote.
+
+        Args:
+            key: the config key that it came from, for error messages.
+            required: the placeholders that it must have.
+            optional: those that it may have too.
+
+        Returns:
+            This template.
+
+        Raises:
+            UserError: if it is malformed, or a placeholder is missing or unknown.
+        """
         try:
             names = {name for _, name, _, _ in string.Formatter().parse(self.text) if name is not None}
         except ValueError as error:
             raise UserError(f"{key} is not a valid template: {error}. Write a literal brace twice.") from None
-        if unknown := sorted(names - {*required, *optional}):
+        unknown = sorted(names - {*required, *optional})
+        if unknown:
             allowed = ", ".join(f"{{{name}}}" for name in [*required, *optional])
             raise UserError(f"{key} has the place {{{unknown[0]}}}. Use {allowed}; write a literal brace twice.")
-        if missing := sorted(set(required) - names):
+        missing = sorted(set(required) - names)
+        if missing:
             raise UserError(f"{key} lacks the place {{{missing[0]}}}. Add it.")
         return self
 
@@ -51,19 +70,30 @@ Content: TypeAlias = "Part | tuple[Content, ...]"
 
 @dataclasses.dataclass(frozen=True)
 class Message:
+    """One chat message.
+
+    Attributes:
+        role: `system`, `user`, `assistant` or `tool`.
+        content: a string, a `Template`, a `Reply`, or nested tuples of them. A plain string is untrusted, and never
+            becomes a control token.
+    """
+
     role: str
     content: Content
 
 
 def system(*content: Content) -> Message:
+    """A system message made of these strings, templates and replies, in order."""
     return Message("system", content)
 
 
 def user(*content: Content) -> Message:
+    """A user message made of these strings, templates and replies, in order."""
     return Message("user", content)
 
 
 def assistant(*content: Content) -> Message:
+    """An assistant message made of these parts. Give it the `Reply` itself, so that the sampled ids are kept."""
     return Message("assistant", content)
 
 

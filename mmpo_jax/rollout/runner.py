@@ -33,11 +33,28 @@ def run_episodes(
     act_seconds: float = 60.0,
     before_round: Callable[[], None] = lambda: None,
 ) -> list[list[Episode]]:
-    """A group of `group_size` episodes for each problem. A reply depends on `seed`, the episode and the call alone.
+    """Rolls out an agent on each problem. All episodes advance together, so that their calls are batched.
 
-    Groups are numbered from `first_group`, so problems played in batches get the replies of one batch.
-    With `take_turn`, each turn goes to it and not into its episode. With `audit`, each episode gets an audit log.
-    With several hosts, each is given all problems, plays its share of them, and gets all episodes.
+    With several hosts, each is given all problems, rolls out its share of them, and gets all episodes.
+
+    Args:
+        agent: a function from a problem to a generator of `Call`, `Act` and `Memory` steps.
+        problems: what to roll out.
+        backend: answers the calls.
+        sampling: the temperature, top-p and top-k of every call.
+        group_size: the number of episodes for each problem.
+        seed: with the numbers of the group, the rollout and the call, it alone decides a call's random draws.
+        first_group: the number of the first problem's group, so that problems run in several batches get the same
+            replies as in one.
+        keep_calls: whether each episode keeps its `CallRecord`s, which training needs.
+        audit: whether each episode gets an audit log of how its context changed.
+        take_turn: if given, it gets each turn, and the episodes keep none.
+        act_seconds: the time after which an act raises `TimeoutError` in its agent.
+        before_round: called before each round of acts and calls.
+
+    Returns:
+        For each problem, its `group_size` episodes. An episode whose agent did not catch a failed act or call, such
+        as a prompt that is too long, has a `failure`.
     """
 
     def start(group: int, rollout: int) -> _Running:
@@ -48,14 +65,16 @@ def run_episodes(
     for running in episodes:
         running.advance()
     collective = getattr(backend, "collective", False)
-    # What every host holds need not be sent with the episodes. A problem may hold an environment, which cannot be.
+    # Objects that every host already has, and that are not sent with the episodes at the end. This saves traffic,
+    # and a problem may hold an environment that cannot be pickled.
     known: list[object] = list(problems)
     while any(hosts.gather(any(running.waiting_for for running in episodes))):
         before_round()
         _run_acts(episodes, act_seconds)
         asking = []
         for running in episodes:
-            if isinstance(call := running.waiting_for, Call):
+            call = running.waiting_for
+            if isinstance(call, Call):
                 request = running.request(call, backend.codec, seed)
                 try:
                     check_fit(request, backend.codec, backend.context)
@@ -66,7 +85,7 @@ def run_episodes(
         if collective and hosts.count() > 1:
             own = [dataclasses.replace(request, messages=()) for request in own]
         asked = hosts.gather(own)
-        first = sum(map(len, asked[: hosts.index()]))
+        first = sum(map(len, asked[: hosts.index()]))  # where this host's requests start
         requests = list(itertools.chain(*asked))
         records = backend.respond(requests, sampling)
         if keep_calls:
@@ -100,12 +119,13 @@ class _Running:
     rollout: int
     take_turn: Callable[[Turn], None] | None
     usage: Usage = dataclasses.field(default_factory=Usage)
-    seen: tuple[Message, ...] = ()  # by its last call
-    seed: tuple[int, ...] | None = None  # of that call
+    seen: tuple[Message, ...] = ()  # the messages of its last call
+    seed: tuple[int, ...] | None = None  # the seed of that call
     waiting_for: Call | Act | None = None
 
     def request(self, call: Call, codec: Codec, seed: tuple[int, ...]) -> Request:
-        messages, seed = tuple(call.messages), (*seed, self.group, self.rollout, self.usage.calls)
+        messages = tuple(call.messages)
+        seed = (*seed, self.group, self.rollout, self.usage.calls)
         extends = self.seed if messages[: len(self.seen)] == self.seen else None
         prompt = codec.encode(messages, call.tools)
         return Request(prompt, call.max_tokens, seed, self.group, call.stop, call.choices, extends, messages)
@@ -117,7 +137,8 @@ class _Running:
         if audit:
             changed = changes(self.seen, request.messages)
             self.episode.audit.append({"tokens": len(record.prompt), **changed, "reply": record.reply.text})
-        self.seen, self.seed = tuple(request.messages), request.seed
+        self.seen = tuple(request.messages)
+        self.seed = request.seed
         self.usage.add(len(record.prompt), len(record.ids))
         if keep:
             self.episode.calls.append(dataclasses.replace(record, turn=len(self.episode.turns)))
@@ -125,17 +146,22 @@ class _Running:
 
     def advance(self, value: Any = None, error: Exception | None = None) -> None:
         """Runs the agent to its next call or act. An `error` that it does not catch fails only this episode."""
-        acting, self.waiting_for = isinstance(self.waiting_for, Act), None
+        acting = isinstance(self.waiting_for, Act)
+        self.waiting_for = None
         try:
             step = self.steps.throw(error) if error else self.steps.send(value)
             while isinstance(step, Memory):
-                (self.take_turn or self.episode.turns.append)(Turn(step.content))
+                if self.take_turn:
+                    self.take_turn(Turn(step.content))
+                else:
+                    self.episode.turns.append(Turn(step.content))
                 step = next(self.steps)
         except StopIteration as stop:
             outcome = Outcome(stop.value) if isinstance(stop.value, str) else stop.value
             if not isinstance(outcome, Outcome):
                 raise UserError(f"The agent returned {outcome!r:.80}. Return a string or an Outcome.") from None
-            self.episode.answer, self.episode.stats = outcome.answer, outcome.stats
+            self.episode.answer = outcome.answer
+            self.episode.stats = outcome.stats
             self.episode.penalty = outcome.penalty
             return
         except Exception as raised:
@@ -151,12 +177,16 @@ class _Running:
 
 def _run_acts(episodes: Sequence[_Running], seconds: float) -> None:
     """Runs acts side by side until no episode waits for one."""
-    while acting := {running: act for running in episodes if isinstance(act := running.waiting_for, Act)}:
-        results = queue.SimpleQueue[tuple[_Running, Any, Exception | None]]()
+    while True:
+        acting = {running: running.waiting_for for running in episodes if isinstance(running.waiting_for, Act)}
+        if not acting:
+            return
+        results: queue.SimpleQueue[tuple[_Running, Any, Exception | None]] = queue.SimpleQueue()
         for running, act in acting.items():
             # A daemon, unlike a pool's thread, does not keep the process alive if the act hangs.
             threading.Thread(target=_perform, args=(running, act, results), daemon=True).start()
-        deadline, finished = time.monotonic() + seconds, {}
+        deadline = time.monotonic() + seconds
+        finished = {}
         try:
             for _ in acting:
                 running, value, error = results.get(timeout=max(0, deadline - time.monotonic()))
@@ -164,7 +194,10 @@ def _run_acts(episodes: Sequence[_Running], seconds: float) -> None:
         except queue.Empty:
             pass
         for running in acting:
-            running.advance(*finished.get(running, (None, TimeoutError(f"an act took more than {seconds:g} seconds"))))
+            if running in finished:
+                running.advance(*finished[running])
+            else:
+                running.advance(error=TimeoutError(f"an act took more than {seconds:g} seconds"))
 
 
 def _perform(running: _Running, act: Act, results: queue.SimpleQueue[tuple[_Running, Any, Exception | None]]) -> None:

@@ -52,9 +52,10 @@ class WordTokenizer:
         if not self._has_words(text):
             return [start for start, _ in self._backend.encode(text).offsets[every::every]]
         words = _words(text)
-        # Entry w of each is what comes before word w. The last entry is the whole text's.
+        # How many characters and tokens come before each word. The last entries are the text's totals.
         characters = np.cumsum([0, *map(len, words)])
         tokens = np.cumsum([0, *map(len, self._look_up(words))]) // _ID_BYTES
+        # The words that hold the wanted tokens. Only they are tokenised again, for their offsets.
         holders = np.searchsorted(tokens, np.arange(every, tokens[-1], every), side="right") - 1
         starts = []
         for holder in np.unique(holders).tolist():
@@ -71,7 +72,7 @@ class WordTokenizer:
 
 
 class _Cache(dict[str, bytes]):
-    """Each word's ids, as the bytes of int32s. When it is full it starts again."""
+    """Each word's ids, as the bytes of int32s. It is emptied when it is full."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend

@@ -15,7 +15,7 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.runs.files import in_bucket, resolved
 from mmpo_jax.runs.position import Position
 
-_NAME = re.compile(r"(warm|step)_(\d+)")  # on a disk, Orbax gives a checkpoint this name only once it is whole
+_NAME = re.compile(r"(warm|step)_(\d+)")  # on a disk, Orbax gives a checkpoint this name only once it is complete
 _LEFT_OVER = re.compile(r"\.orbax-checkpoint-tmp|\.removing$")
 _WHOLE = "commit_success.txt"  # in a bucket, it writes this last
 
@@ -29,11 +29,10 @@ def save(
     _remove_unfinished(folder)
     try:
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            checkpointer.save(
-                path, ocp.args.Composite(**items, progress=ocp.args.JsonSave({**progress, **position._asdict()}))
-            )
+            as_json = ocp.args.JsonSave({**progress, **position._asdict()})
+            checkpointer.save(path, ocp.args.Composite(**items, progress=as_json))
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-        if hosts.count() == 1:  # the others may not have failed
+        if hosts.count() == 1:  # with several hosts, the others may not have failed
             _remove_unfinished(folder)
         code = re.search(r"os_error_code='(\d+)'", str(error))  # the cause stands last in TensorStore's long message
         cause = os.strerror(int(code[1])) if code else f"{getattr(error, 'strerror', None) or error!s:.300}"
@@ -44,16 +43,20 @@ def save(
 
 
 def finished(folder: pathlib.Path) -> list[pathlib.Path]:
-    """The whole checkpoints, oldest first."""
-    names = [
-        match for path in folder.glob("checkpoints/*") if (match := _NAME.fullmatch(path.name)) and _is_whole(path)
-    ]
-    names.sort(key=lambda match: (match[1] == "step", int(match[2])))
-    return [folder / "checkpoints" / name for name in hosts.gather([match[0] for match in names])[0]]
+    """The complete checkpoints, oldest first. Every host gets the list that host 0 sees."""
+    matches = []
+    for path in folder.glob("checkpoints/*"):
+        match = _NAME.fullmatch(path.name)
+        if match and _is_whole(path):
+            matches.append(match)
+    matches.sort(key=lambda match: (match[1] == "step", int(match[2])))
+    names = hosts.gather([match[0] for match in matches])[0]
+    return [folder / "checkpoints" / name for name in names]
 
 
 def last(folder: pathlib.Path) -> pathlib.Path:
-    if not (saved := finished(folder)):
+    saved = finished(folder)
+    if not saved:
         raise UserError(f"The run {folder} has no checkpoint yet. Let it train, or name another model.")
     return saved[-1]
 
@@ -82,7 +85,7 @@ def _is_whole(path: pathlib.Path) -> bool:
 
 @hosts.once
 def _remove_old(folder: pathlib.Path, keep: int) -> None:
-    """A checkpoint stops counting as whole before any of it goes."""
+    """Marks each old checkpoint as incomplete before deleting it, so that a crash leaves none that looks complete."""
     for old in finished(folder)[:-keep]:
         if in_bucket(old):
             (old / _WHOLE).unlink()

@@ -1,4 +1,4 @@
-"""Files that are whole or absent whenever the process dies, on a disk or in a bucket. One host handles them."""
+"""Atomic writes to a disk or a bucket: a crash leaves a file complete or absent. One host reads and writes."""
 
 import json
 import math
@@ -13,18 +13,20 @@ from mmpo_jax.errors import UserError
 
 
 def as_path(name: str | os.PathLike[str]) -> pathlib.Path:
-    """A local path, or for `gs://` an epath that passes for one."""
-    if "://" not in (name := os.fspath(name)):
+    """A local path, or for `gs://` an `epath.Path`, which has the same methods."""
+    name = os.fspath(name)
+    if "://" not in name:
         return pathlib.Path(name).expanduser()
     if not re.match(r"gs://[^/]+/[^/]", name):
         raise UserError(f"{name} is neither a local path nor of the form gs://BUCKET/FOLDER. Give one of those.")
     import fsspec
     from etils import epath
 
-    # Checkpoints are written past this library, so a listing that it remembered would lack them.
+    # Orbax writes checkpoints without going through fsspec, so a cached listing would miss them.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     try:
-        (path := epath.Path(name)).exists()
+        path = epath.Path(name)
+        path.exists()  # fails now if the bucket cannot be reached
     except Exception as error:  # gcsfs and google-auth have errors of their own
         raise UserError(f"Cannot reach {name}: {error!s:.300}. Check the name and your Google credentials.") from error
     return path
@@ -35,7 +37,7 @@ def in_bucket(path: pathlib.Path) -> bool:
 
 
 def resolved(path: pathlib.Path) -> pathlib.Path:
-    """epath would take a bucket's path for one below the current folder."""
+    """The absolute path. A bucket's is left alone, since epath would resolve it against the current folder."""
     return path if in_bucket(path) else path.resolve()
 
 
@@ -62,7 +64,8 @@ def write_text(path: pathlib.Path, text: str, *, append: bool = False) -> None:
     target = path if append else path.with_name(f".{path.name}.partial")
     try:
         if in_bucket(path):  # an object appears whole, and cannot be appended to
-            path.write_bytes((path.read_bytes() if append and path.exists() else b"") + text.encode())
+            earlier = path.read_bytes() if append and path.exists() else b""
+            path.write_bytes(earlier + text.encode())
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         with target.open("a" if append else "w", encoding="utf-8") as file:
@@ -86,11 +89,15 @@ def write_lines(path: pathlib.Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 @hosts.once
 def read_lines(path: pathlib.Path) -> list[dict[str, Any]]:
-    """The whole lines of a file, if it exists."""
+    """The rows of a JSON Lines file, or none if it does not exist. A last line with no newline is ignored."""
+    if not path.exists():
+        return []
     rows = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        if not line.strip():
+            continue
         try:
-            rows += [json.loads(line)] if line.strip() else []
+            rows.append(json.loads(line))
         except ValueError as error:
             raise UserError(f"{path}, line {number} is not JSON. Mend or remove that line.") from error
     return rows

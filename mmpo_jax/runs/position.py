@@ -8,7 +8,7 @@ class Position(NamedTuple):
     """Positions compare in the order in which a run reaches them."""
 
     step: int = 0  # RL steps done
-    warm_step: int = 0  # warm-start steps done
+    warm_step: int = 0  # steps of supervised fine-tuning (the warm start) done
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> "Position":
@@ -16,8 +16,16 @@ class Position(NamedTuple):
 
     @property
     def stage(self) -> str:
-        return "rl" if self.step else "warm_start" if self.warm_step else "start"
+        if self.step:
+            return "rl"
+        if self.warm_step:
+            return "warm_start"
+        return "start"
 
     @property
     def label(self) -> str:
-        return f"step_{self.step:06d}" if self.step else f"warm_{self.warm_step:06d}" if self.warm_step else "start"
+        if self.step:
+            return f"step_{self.step:06d}"
+        if self.warm_step:
+            return f"warm_{self.warm_step:06d}"
+        return "start"

@@ -22,15 +22,21 @@ from mmpo_jax.rollout import Call, Message, Reply
 from mmpo_jax.rollout.requests import Backend, Sampling
 
 # A turn is `open` until it has been reflected on. Then it is part of a `topic`, or stays as a `turn`.
-_OPEN, _TURN, _TOPIC = _KINDS = ("open", "turn", "topic")
-_OFFERED, _RECENT_TURNS = 3, 6
+_OPEN = "open"
+_TURN = "turn"
+_TOPIC = "topic"
+_KINDS = (_OPEN, _TURN, _TOPIC)
+_OFFERED = 3  # the most stored topics that a new one is offered to merge into
+_RECENT_TURNS = 6  # how many turns of the current session stay in the prompt
 
 
 class _Note(NamedTuple):
+    """A topic that is about to be stored."""
+
     summary: str
     turns: Sequence[Entry]
     covered: Collection[int]  # the ids of the turns that the summary may stand for
-    into: Entry | None = None
+    into: Entry | None = None  # the stored topic that it merges into
 
 
 def read_settings(config: Config) -> tuple[Reflecting, Reranking]:
@@ -49,7 +55,20 @@ def turns_of(session: Session) -> list[Said]:
 
 
 class ReflectiveMemory:
-    """`model` is a backend, or a function from chat messages to the reply's text."""
+    """RMM (Tan et al., arXiv 2503.08026): a chat agent with a long-term memory, around a frozen model.
+
+    Call `respond` for each message, and `reflect` when a session ends. To use your own agent, call `recall`, `note`
+    and `learn` in place of `respond`.
+
+    Args:
+        bank: where the user's memories are kept.
+        model: a backend, or a function from chat messages to the reply's text.
+        settings: the token budgets, thresholds and prompts. By default, `Reflecting()`.
+        reranker: by default, `Reranker(bank)`.
+        temperature: of the model's sampling. 0 is greedy.
+        top_p: of the model's sampling.
+        seed: for that sampling and the reranker's exploration. None is unseeded.
+    """
 
     def __init__(
         self,
@@ -62,34 +81,54 @@ class ReflectiveMemory:
         top_p: float = 1.0,
         seed: int | None = None,
     ) -> None:
-        self.bank, self.reranker = bank, reranker or Reranker(bank)
-        self.asker = Asker(FunctionBackend(model) if callable(model) else model, settings or Reflecting())
-        self.counts = collections.Counter[str]()
-        self._sampling, self._rng = Sampling(temperature, top_p), np.random.default_rng(seed)
-        self._session, self._recent = 0, dict[int, Message]()
+        self.bank = bank
+        self.reranker = reranker or Reranker(bank)
+        backend = FunctionBackend(model) if callable(model) else model
+        self.asker = Asker(backend, settings or Reflecting())
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._sampling = Sampling(temperature, top_p)
+        self._rng = np.random.default_rng(seed)
+        self._session = 0  # the current session's number, or 0 between sessions
+        self._recent: dict[int, Message] = {}  # its last turns, by their ids in the bank
 
     @classmethod
     def from_config(cls, config: Config, bank: Bank, model: Backend, seed: int | None = None) -> Self:
-        (reflecting, reranking), sampled = read_settings(config), config.eval
+        """An agent on `bank` and `model`, with the config's `agent` settings and its `eval` sampling."""
+        reflecting, reranking = read_settings(config)
         reranker = Reranker(bank, reranking)
-        return cls(bank, model, reflecting, reranker, temperature=sampled.temperature, top_p=sampled.top_p, seed=seed)
+        return cls(
+            bank, model, reflecting, reranker, temperature=config.eval.temperature, top_p=config.eval.top_p, seed=seed
+        )
 
     def respond(self, message: str) -> str:
-        """One whole turn: recall, reply, and learn from the citations. `message` is stored before the model runs."""
-        recall, recent = self.recall(message, explore=True), list(self._recent.values())
+        """Returns the reply to a user's `message`, after recalling memories for it and learning from its citations.
+
+        The message is stored before the model runs, so it is kept even if the model fails.
+        """
+        recall = self.recall(message, explore=True)
+        recent = list(self._recent.values())
         self.note("user", message)
         shown = self.texts(recall)
         [reply] = self.ask([self.asker.answer(message, shown, recent)])
         if not isinstance(reply, Reply):
             raise UserError(f"The message is stored, but the model gave no reply: {reply}")
-        self.note("assistant", answer := reply.text.strip())
-        with contextlib.suppress(UserError):  # the answer is worth more than its citations
+        answer = reply.text.strip()
+        self.note("assistant", answer)
+        with contextlib.suppress(UserError):  # failing to get citations must not lose the answer
             verdicts = self.ask(self.asker.cite(message, answer, shown))
             self.learn(recall, self.asker.read_citations(verdicts, recall.shown))
         return answer
 
     def recall(self, query: str, *, explore: bool = False) -> Recall:
-        """Leaves out the last few turns of the conversation under way, which an agent still sees."""
+        """Retrieves and reranks memories. The current session's last turns are left out, since the prompt has them.
+
+        Args:
+            query: the text to find memories for.
+            explore: adds Gumbel noise to the ranking, as learning needs.
+
+        Returns:
+            A `Recall`, for `texts` and `learn`. Each memory shown keeps as many turns as fit its token budget.
+        """
         [vector] = self.bank.embed([query])
         found = self.bank.search(vector, self.reranker.settings.candidates + len(self._recent), *_KINDS, "note")
         candidates = [entry for entry in found if entry.id not in self._recent]
@@ -97,24 +136,29 @@ class ReflectiveMemory:
         return dataclasses.replace(recall, shown=[self.asker.fitted(entry, query) for entry in recall.shown])
 
     def texts(self, recall: Recall) -> list[str]:
+        """The text to put in a prompt for each memory that `recall` shows."""
         return [self.asker.show(entry) for entry in recall.shown]
 
     def learn(self, recall: Recall, cited: Collection[int] | None) -> None:
+        """Trains the reranker. `cited` has the ids of the shown memories that the reply used, or is None if unknown."""
         self.reranker.learn(recall, cited)
 
     def note(self, speaker: str, text: str) -> None:
         """Stores a turn of the current session at once, so that it can be recalled even if the process dies."""
         self._session = self._session or self._new_session()
-        [id] = self._store(Session(datetime.datetime.now(), (Utterance("", speaker, text),)), self._session)
+        session = Session(datetime.datetime.now(), (Utterance("", speaker, text),))
+        [id] = self._store(session, self._session)
         self._recent[id] = Message("assistant" if speaker == "assistant" else "user", self.asker.cut(text))
         self._recent = dict(list(self._recent.items())[-_RECENT_TURNS:])
 
     def note_session(self, session: Session) -> None:
+        """Stores a whole past session. Its turns can be recalled at once, and `reflect` turns them into topics."""
         self._store(session, self._new_session())
 
     def reflect(self) -> None:
-        """Ends the session, and extracts topics from all that are not yet reflected on. No turn is ever dropped."""
-        self._session, self._recent = 0, {}
+        """Ends the session, and summarises as topics the turns not yet reflected on. No turn is ever dropped."""
+        self._session = 0
+        self._recent = {}
         turns = sorted(self.bank.list(_OPEN), key=lambda turn: turn.data["session"])
         sessions = itertools.groupby(turns, lambda turn: turn.data["session"])
         windows = [window for _, own in sessions for window in self.asker.windows(list(own))]
@@ -126,42 +170,53 @@ class ReflectiveMemory:
             self._file(window, self._merged(self._placed(window, topics)))
 
     def ask(self, calls: Sequence[Call]) -> list[Reply | str]:
-        """Each call's reply, or why it was refused. A server's outage is an error, and leaves open turns open."""
-        got = replies(calls, self.asker.backend, self._sampling, (int(self._rng.integers(2**32)),))
+        """For each call, its `Reply` or the reason why it was refused. A server's outage raises an error instead."""
+        seed = (int(self._rng.integers(2**32)),)
+        got = replies(calls, self.asker.backend, self._sampling, seed)
         raise_outages(got)
         self.counts.update(llm_calls=len(got), failed_calls=sum(not isinstance(reply, Reply) for reply in got))
         return got
 
     def _new_session(self) -> int:
         with self.bank.transaction():
-            self.bank.set_state("sessions", number := self.bank.state("sessions", 0) + 1)
+            number = self.bank.state("sessions", 0) + 1
+            self.bank.set_state("sessions", number)
         return number
 
     def _store(self, session: Session, number: int) -> list[int]:
         texts = list(map(str, session.turns))
         rows = list(zip(texts, turns_of(session), self.bank.embed(texts), strict=True))
         with self.bank.transaction():
-            return [self.bank.add(t, {"session": number, "turns": [said]}, kind=_OPEN, vector=v) for t, said, v in rows]
+            return [
+                self.bank.add(text, {"session": number, "turns": [said]}, kind=_OPEN, vector=vector)
+                for text, said, vector in rows
+            ]
 
     def _placed(self, window: Sequence[Entry], topics: Sequence[Topic]) -> list[_Note]:
-        """Each topic that resembles a turn it cites, with the stored one that it goes into, if any."""
-        notes, offers, settings = [], [], self.asker.settings
+        """A note for each topic that resembles a turn it cites. The model picks a stored topic to merge it into."""
+        settings = self.asker.settings
+        notes = []
+        offers = []  # for each note, the stored topics that are similar enough to merge with
         for topic, vector in zip(topics, self.bank.embed([topic.summary for topic in topics]), strict=True):
             turns = [window[place] for place in topic.turns]
-            if covered := {turn.id for turn in turns if turn.vector @ vector >= settings.covers}:
+            covered = {turn.id for turn in turns if turn.vector @ vector >= settings.covers}
+            if covered:
                 notes.append(_Note(topic.summary, turns, covered))
                 similar = self.bank.search(vector, _OFFERED, _TOPIC)
                 offers.append([entry for entry in similar if (entry.similarity or 0) >= settings.merges])
         asked = [number for number, offered in enumerate(offers) if offered]
-        for n, reply in zip(
-            asked, self.ask([self.asker.place(notes[n].summary, offers[n]) for n in asked]), strict=True
-        ):
-            if (place := read_place(reply, len(offers[n]))) is not None:
-                notes[n] = notes[n]._replace(into=offers[n][place])
+        calls = [self.asker.place(notes[number].summary, offers[number]) for number in asked]
+        for number, reply in zip(asked, self.ask(calls), strict=True):
+            place = read_place(reply, len(offers[number]))
+            if place is not None:
+                notes[number] = notes[number]._replace(into=offers[number][place])
         return notes
 
     def _merged(self, notes: Sequence[_Note]) -> list[_Note]:
-        """One note for each topic that is merged into. If no summary of them can be read, theirs are joined."""
+        """Combines the notes that merge into the same stored topic.
+
+        The model writes their joint summary. If it is unusable, or unlike one of its parts, the parts are concatenated.
+        """
         groups = collections.defaultdict(list)
         for note in notes:
             groups[note.into.id if note.into else None].append(note)
@@ -171,20 +226,26 @@ class ReflectiveMemory:
         for own, parts, reply in zip(groups.values(), summaries, written, strict=True):
             summary = reply.text.strip() if isinstance(reply, Reply) and not reply.truncated else ""
             joint, *apart = self.bank.embed([summary, *parts])
-            summary = summary if min(joint @ one for one in apart) >= self.asker.settings.covers and summary else ""
-            turns = sorted({turn.id: turn for note in own for turn in note.turns}.values(), key=lambda turn: turn.id)
+            faithful = min(joint @ one for one in apart) >= self.asker.settings.covers
+            if not (summary and faithful):
+                summary = " ".join(dict.fromkeys(parts))
+            by_id = {turn.id: turn for note in own for turn in note.turns}
+            turns = [by_id[id] for id in sorted(by_id)]
             covered = {id for note in own for id in note.covered}
-            merged.append(_Note(summary or " ".join(dict.fromkeys(parts)), turns, covered, own[0].into))
+            merged.append(_Note(summary, turns, covered, own[0].into))
         return merged
 
     def _file(self, window: Sequence[Entry], notes: Sequence[_Note]) -> None:
-        vectors, replaced = self.bank.embed([note.summary for note in notes]), [n.into for n in notes if n.into]
+        """Replaces the window's open turns by the notes' topics. A turn that no note covers stays as its own memory."""
+        vectors = self.bank.embed([note.summary for note in notes])
+        replaced = [note.into for note in notes if note.into]
         with self.bank.transaction():
             if not all(self.bank.get(entry.id) for entry in (*window, *replaced)):
-                return  # another process came first, and what is still open waits for the next reflection
+                return  # another process changed them; turns that are still open wait for the next reflection
             self.bank.delete(entry.id for entry in (*window, *replaced))
             for note, vector in zip(notes, vectors, strict=True):
-                turns: list[Said] = [said for e in filter(None, (note.into, *note.turns)) for said in e.data["turns"]]
+                sources = [note.into, *note.turns] if note.into else note.turns
+                turns: list[Said] = [said for entry in sources for said in entry.data["turns"]]
                 self.bank.add(note.summary, {"turns": turns}, kind=_TOPIC, vector=vector)
             for turn in window:
                 if not any(turn.id in note.covered for note in notes):

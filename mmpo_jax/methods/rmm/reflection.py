@@ -21,7 +21,7 @@ _EXAMPLE = (
     "4. Tom: I have started to learn the oboe.",
     "Ines moved to Porto in March and loves its river. [1, 3]\nTom is learning the oboe. [4]",
 )
-_INVENTED = re.compile(r"\b(?:ines|tom|porto|oboe)\b")
+_INVENTED = re.compile(r"\b(?:ines|tom|porto|oboe)\b")  # the words that give the example away
 _PLACE = Template(
     "Stored notes:\n{notes}\n\nNew note: {note}\n\n"
     "If a stored note is about the same topic as the new one, reply with its number. Otherwise reply: new"
@@ -33,6 +33,7 @@ _USED = Template(_EXCHANGE + "Memory: {memory}\n\nDoes the reply use information
 _WHICH = Template(
     _EXCHANGE + "Memories:\n{memory}\n\nWhich memories does the reply use? Give only their numbers, or: none"
 )
+# A line such as "- Tom is learning the oboe. [4]". The groups are the summary and the numbers of its turns.
 _TOPIC = re.compile(
     r"(?:(?:[-*•]|\d+[.)])\s+)?(.*\w.*?)\s*[\[(](?:turns?:?\s*)?(\d[\d,\s\u2013-]*)[\])][.\s]*", re.IGNORECASE
 )
@@ -42,17 +43,31 @@ _LONGEST_LINE = 2000
 
 class Topic(NamedTuple):
     summary: str
-    turns: Sequence[int]  # places in the window, from 0
+    turns: Sequence[int]  # indices into the window, from 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Reflecting:
-    window_tokens: int = 1024  # of the turns that one call extracts topics from
-    topics_tokens: int = 256  # of that call's reply
-    shown_tokens: int = 256  # of each memory in a prompt
+    """The settings of `ReflectiveMemory`.
+
+    Attributes:
+        window_tokens: the most tokens of turns that one call extracts topics from.
+        topics_tokens: the most tokens in that call's reply.
+        shown_tokens: the most tokens of each memory in a prompt.
+        answer_tokens: the most tokens in an answer.
+        covers: the least similarity at which a summary may stand for a turn.
+        merges: the least similarity at which a stored topic is offered for merging.
+        system_prompt: of the call that answers.
+        memory_prompt: asks for topics. It has the placeholder `{chunk}`.
+        answer_prompt: asks for the answer. It has the placeholders `{memory}` and `{question}`.
+    """
+
+    window_tokens: int = 1024
+    topics_tokens: int = 256
+    shown_tokens: int = 256
     answer_tokens: int = 256
-    covers: float = 0.3  # the least similarity at which a summary may stand for a turn
-    merges: float = 0.5  # the least similarity at which a stored topic is offered for merging
+    covers: float = 0.3
+    merges: float = 0.5
     system_prompt: str = "You are a helpful assistant with a memory of earlier conversations."
     memory_prompt: str = _EXTRACT
     answer_prompt: str = _ANSWER
@@ -63,42 +78,58 @@ class Reflecting:
 
     @classmethod
     def from_config(cls, config: Config, covers: float, merges: float) -> "Reflecting":
+        """The config's token budgets and prompts, with these two thresholds. An empty prompt keeps its default."""
         agent = config.agent
         prompts = {key: agent[key] for key in ("system_prompt", "memory_prompt", "answer_prompt") if agent[key]}
-        sizes = config.task.chunk_tokens, agent.memory_tokens, agent.observation_tokens, agent.answer_tokens
-        return cls(*sizes, covers, merges, **prompts)
+        return cls(
+            window_tokens=config.task.chunk_tokens,
+            topics_tokens=agent.memory_tokens,
+            shown_tokens=agent.observation_tokens,
+            answer_tokens=agent.answer_tokens,
+            covers=covers,
+            merges=merges,
+            **prompts,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Asker:
-    """Where the backend can score choices, add-or-merge and citations are closed ones."""
+    """Builds RMM's calls. If the backend can score choices, add-or-merge and citations are multiple choice."""
 
     backend: Backend
     settings: Reflecting
 
     def windows(self, turns: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
-        window, room = list[Entry](), self.settings.window_tokens
+        """Cuts turns into consecutive groups of at most `window_tokens`. A longer turn is a group of its own."""
+        window: list[Entry] = []
+        room = self.settings.window_tokens
         for turn in turns:
-            if (size := self.backend.codec.count(turn.text)) > room and window:
+            size = self.backend.codec.count(turn.text)
+            if size > room and window:
                 yield window
-                window, room = [], self.settings.window_tokens
-            window, room = [*window, turn], room - size
+                window = []
+                room = self.settings.window_tokens
+            window.append(turn)
+            room -= size
         yield window
 
     def extract(self, window: Sequence[Entry]) -> Call:
-        prompt, lines = Template(self.settings.memory_prompt), [self.cut(turn.text, "window") for turn in window]
+        prompt = Template(self.settings.memory_prompt)
+        lines = [self.cut(turn.text, "window") for turn in window]
         example = [user(prompt.fill(chunk=_EXAMPLE[0])), assistant(_EXAMPLE[1])]
         return Call([*example, user(prompt.fill(chunk=_numbered(lines)))], self.settings.topics_tokens)
 
     def place(self, summary: str, similar: Sequence[Entry]) -> Call:
+        """Asks which of the `similar` stored topics a new summary belongs to, if any."""
         prompt = _PLACE.fill(notes=_numbered([self.cut(entry.text) for entry in similar]), note=summary)
-        choices = ["new", *map(str, range(1, len(similar) + 1))]
-        return Call([user(prompt)], 8, choices=choices * self.backend.can_score)
+        choices = []
+        if self.backend.can_score:
+            choices = ["new", *map(str, range(1, len(similar) + 1))]
+        return Call([user(prompt)], 8, choices=choices)
 
     def merge(self, summaries: Sequence[str]) -> Call:
-        return Call(
-            [user(_MERGE.fill(notes=_numbered(list(map(self.cut, summaries)))))], self.settings.topics_tokens, ["\n"]
-        )
+        prompt = _MERGE.fill(notes=_numbered([self.cut(summary) for summary in summaries]))
+        return Call([user(prompt)], self.settings.topics_tokens, stop=["\n"])
 
     def answer(self, question: str, memories: Sequence[str], recent: Sequence[Message] = ()) -> Call:
         prompt = Template(self.settings.answer_prompt).fill(
@@ -123,26 +154,35 @@ class Asker:
         return None if places is None else {shown[place].id for place in places}
 
     def fitted(self, entry: Entry, query: str) -> Entry:
-        """With as many of its turns as fit: those that share most words with `query`, and of equals the latest."""
-        turns, asked = [] if entry.kind == "note" else entry.data["turns"], set(_WORD.findall(query.lower()))
+        """The entry with as many turns as fit: those that share most words with `query`, and in a tie the latest."""
+        turns = [] if entry.kind == "note" else entry.data["turns"]
+        asked = set(_WORD.findall(query.lower()))
         shared = [len(asked.intersection(_WORD.findall(turn["text"].lower()))) for turn in turns]
-        order = sorted(range(len(turns)), key=shared.__getitem__)
-        room = self.settings.shown_tokens - self.backend.codec.count(entry.text) * (entry.kind == "topic")
-        count = max(1, len(self.latest([spoken(turns[place]) for place in order], room)))
-        return dataclasses.replace(entry, data={"turns": [turns[place] for place in sorted(order[-count:])]})
+        best_last = sorted(range(len(turns)), key=lambda index: shared[index])
+        room = self.settings.shown_tokens
+        if entry.kind == "topic":
+            room -= self.backend.codec.count(entry.text)
+        count = max(1, len(self.latest([spoken(turns[index]) for index in best_last], room)))
+        return dataclasses.replace(entry, data={"turns": [turns[index] for index in sorted(best_last[-count:])]})
 
     def show(self, entry: Entry) -> str:
-        head = [entry.text] * (entry.kind in ("topic", "note"))
-        return self.cut("\n".join([*head, *map(spoken, entry.data["turns"])]))
+        lines = [spoken(turn) for turn in entry.data["turns"]]
+        if entry.kind in ("topic", "note"):
+            lines.insert(0, entry.text)
+        return self.cut("\n".join(lines))
 
     def latest(self, lines: Sequence[str], tokens: int) -> Sequence[str]:
+        """The last lines that fit in `tokens`, with a newline each."""
         for count, line in enumerate(reversed(lines)):
-            if (tokens := tokens - self.backend.codec.count(line) - 1) < 0:
+            tokens -= self.backend.codec.count(line) + 1
+            if tokens < 0:
                 return lines[len(lines) - count :]
         return lines
 
     def cut(self, text: str, budget: str = "shown") -> str:
-        return next(iter(self.backend.codec.split(text, getattr(self.settings, f"{budget}_tokens"))), "")
+        """The text, truncated to the setting `shown_tokens`, or to `window_tokens` if `budget` is `window`."""
+        chunks = self.backend.codec.split(text, getattr(self.settings, f"{budget}_tokens"))
+        return chunks[0] if chunks else ""
 
 
 def spoken(turn: Said) -> str:
@@ -152,9 +192,19 @@ def spoken(turn: Said) -> str:
 def read_topics(reply: Reply | str, turns: int) -> list[Topic] | None:
     if not isinstance(reply, Reply):
         return None
-    matches = (_TOPIC.fullmatch(line.strip()) for line in reply.text.splitlines() if len(line) < _LONGEST_LINE)
-    topics = {found[1]: places for found in matches if found and (places := _places(found[2], turns))}
-    return [Topic(*item) for item in topics.items()] if topics or _is_none(reply.text) else None
+    topics = {}
+    for line in reply.text.splitlines():
+        if len(line) >= _LONGEST_LINE:
+            continue
+        found = _TOPIC.fullmatch(line.strip())
+        if not found:
+            continue
+        places = _places(found[2], turns)
+        if places:
+            topics[found[1]] = places
+    if not topics and not _is_none(reply.text):
+        return None
+    return [Topic(summary, places) for summary, places in topics.items()]
 
 
 def echoes_example(summary: str, window: Sequence[Entry]) -> bool:
@@ -170,13 +220,16 @@ def read_place(reply: Reply | str, offered: int) -> int | None:
 
 
 def _places(text: str, count: int) -> list[int] | None:
-    """From a text of nothing but numbers from 1 to `count`, and ranges of them."""
+    """The indices, from 0, in a text such as "1, 3-4". None unless it lists only numbers from 1 to `count`."""
     listed = re.sub(r"(?i)\b(?:and|memory|memories|note)\b|[\[\](){}*#:.;,]", " ", text)
-    places = set[int]()
+    places: set[int] = set()
     for item in re.sub(r"\s*[\u2013-]\s*", "-", listed).split():
-        if not (found := re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", item)):
+        found = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", item)
+        if not found:
             return None
-        if not 1 <= (first := int(found[1])) <= (last := int(found[2] or first)) <= count:
+        first = int(found[1])
+        last = int(found[2] or first)
+        if not 1 <= first <= last <= count:
             return None
         places.update(range(first - 1, last))
     return sorted(places) or None

@@ -19,29 +19,41 @@ _REVIEW = "Task: {question}\n\nAn attempt:\n{actions}\n\n{request}"
 
 
 class Experience(Actor):
+    """The agent of MemRL (arXiv 2601.03192) and RoMeRL (arXiv 2608.02508). `banks.ExperienceMemory` keeps its lessons.
+
+    Args:
+        config: its `agent` keys give the prompts and the token budgets.
+        codec: the model's, for counting and truncating tokens.
+    """
+
     def __init__(self, config: Config, codec: Codec) -> None:
         super().__init__(config, codec, _TASK, "{observation}")
         self._review = Template(self.options.memory_prompt or _REVIEW)
         self._review.check("agent.memory_prompt", ["actions"], ["question", "request"])
 
     def __call__(self, mission: Mission, lessons: Sequence[Lesson] = ()) -> Steps:
-        """Each turn's memory is its action with the result."""
-        tools, visit = self.tools(mission), Visit(mission)
+        """One episode of `mission`, with `lessons` in the prompt. Each turn's memory is its action with the result."""
+        tools = self.tools(mission)
+        visit = Visit(mission)
         *opening, task = yield from self.begin(mission, visit)
-        shown = [
-            _LESSON.fill(task=self._short(one.task), outcome=("Failed:", "Solved:")[one.success], text=one.text)
-            for one in lessons
-        ]
-        messages = [*opening, user(*shown, "Your task now:\n" * bool(shown), task.content)]
+        shown = []
+        for lesson in lessons:
+            outcome = "Solved:" if lesson.success else "Failed:"
+            shown.append(_LESSON.fill(task=self._short(lesson.task), outcome=outcome, text=lesson.text))
+        heading = "Your task now:\n" if shown else ""
+        messages = [*opening, user(*shown, heading, task.content)]
         turns = self.options.max_turns or mission.turns
         for turn in range(1, turns + 1):
             reply = yield self.call(messages, tools)
             try:
-                if (parsed := self.syntax.read(reply.text, tools)) is None:
+                parsed = self.syntax.read(reply.text, tools)
+                if parsed is None:
                     raise BadCall("there is no action in that reply")
             except BadCall as error:
                 visit.counts["bad_calls"] += 1
-                done, tried, result = False, reply.text, f"Error: {error}."
+                done = False
+                tried = reply.text
+                result = f"Error: {error}."
             else:
                 result, done, _ = yield Act(visit.step, (parsed.action,))
                 tried = plain_text(self.syntax.spell(parsed.action))
@@ -53,19 +65,22 @@ class Experience(Actor):
         return visit.outcome(limit="over_turns")
 
     def demonstrate(self, mission: Mission) -> None:
-        """Its model is never trained."""
+        """Returns None: the model is frozen, so there is nothing to demonstrate."""
 
     def review(self, episode: Episode, success: bool) -> Call:
-        """Asks for a plan after a success, and for a reflection after a failure."""
+        """The call that asks for a plan after a successful episode, or for a reflection after a failed one."""
         request = Template(_PLAN if success else _REFLECTION)
         prompt = self._review.fill(question=episode.problem.question, actions=self._actions(episode), request=request)
         return Call([user(prompt)], self.options.answer_tokens)
 
     def lesson(self, episode: Episode, review: str) -> str:
+        """The text to store for an episode: its actions, and then the model's reply to the `review` call."""
         return f"\n{self._actions(episode)}\n{review.strip()}"
 
     def _actions(self, episode: Episode) -> str:
         return self._short("\n".join(turn.memory for turn in episode.turns), 1)
 
     def _short(self, text: str, share: int = 2) -> str:
-        return next(iter(self.codec.split(text, max(1, self.options.observation_tokens // share))), "")
+        """The text, truncated to `observation_tokens // share` tokens."""
+        chunks = self.codec.split(text, max(1, self.options.observation_tokens // share))
+        return chunks[0] if chunks else ""
