@@ -21,7 +21,8 @@ def masked_mean(
 ) -> Scalar:
     """The sum of the masked values, across `axis_name`, over `denominator` (by default their count)."""
     mask = jnp.asarray(mask, bool)
-    total, count = jnp.where(mask, values, 0).sum(), (mask + jnp.zeros_like(values)).sum()
+    total = jnp.where(mask, values, 0).sum()
+    count = (mask + jnp.zeros_like(values)).sum()  # the zeros give the count the same `shard_map` axes as the total
     if axis_name is not None:
         total, count = jax.lax.psum((total, count), axis_name)
     return total / (jnp.maximum(count, 1) if denominator is None else denominator)
@@ -41,13 +42,30 @@ def clipped_loss(
 ) -> Scalar:
     """PPO's loss: the mean of `-min(r A, clip(r, 1 - clip_low, 1 + clip_high) A)`, `r = exp(logprobs - old_logprobs)`.
 
-    `dual_clip` caps the loss of a negative advantage at `-dual_clip * A`. Give micro-batches the token count of the
-    whole update as `denominator`, and add their losses.
+    Only `logprobs` gets a gradient: `old_logprobs` and `advantages` get none. So an on-policy update may pass
+    `logprobs` as `old_logprobs`, and gets the plain policy gradient.
+
+    Args:
+        logprobs: of the sampled tokens, under the policy being trained.
+        old_logprobs: of the same tokens, under the policy that sampled them.
+        advantages: `A`, for each token.
+        mask: the tokens that count. The others may hold anything, even NaN.
+        clip_low: how far below 1 the ratio may fall before it is clipped.
+        clip_high: how far above 1 it may rise.
+        dual_clip: if given, caps the loss of a negative advantage at `-dual_clip * A`.
+        denominator: what the sum is divided by; by default, the number of tokens that count. Give micro-batches the
+            token count of the whole update, and add their losses.
+        axis_name: a mapped axis over which the sum and the count are also taken.
+
+    Returns:
+        The loss, a float32 scalar.
 
     >>> float(clipped_loss(jnp.zeros(2), jnp.zeros(2), jnp.array([2.0, jnp.nan]), jnp.array([True, False])))
     -2.0
     """
     chex.assert_equal_shape([logprobs, old_logprobs, advantages, mask])
+    old_logprobs = jax.lax.stop_gradient(old_logprobs)
+    advantages = jax.lax.stop_gradient(advantages)
     ratio = jnp.exp(_log_ratio(logprobs, old_logprobs, mask))
     advantages = jnp.where(mask, jnp.asarray(advantages, jnp.float32), 0)
     bounded = jnp.where(advantages < 0, jnp.maximum(ratio, 1 - clip_low), jnp.minimum(ratio, 1 + clip_high))
@@ -66,7 +84,18 @@ def kl(
 ) -> Scalar:
     """The mean of `exp(d) - d - 1`, `d = reference_logprobs - logprobs`: an estimate of KL(policy || reference).
 
-    `d` is clamped to 20 either way before the exponential, and each token's estimate to 10.
+    `d` is clamped to 20 either way before the exponential, and each token's estimate to 10. A clamped token gets no
+    gradient. The gradient of `reference_logprobs` is not stopped.
+
+    Args:
+        logprobs: of the sampled tokens, under the policy being trained.
+        reference_logprobs: of the same tokens, under the reference policy.
+        mask: the tokens that count.
+        denominator: as in `clipped_loss`.
+        axis_name: as in `clipped_loss`.
+
+    Returns:
+        The estimate in nats per token, a float32 scalar.
 
     >>> round(float(kl(jnp.array([-2.0]), jnp.array([-1.0]), jnp.array([True]))), 4)
     0.7183
@@ -77,6 +106,6 @@ def kl(
 
 
 def _log_ratio(top: Array, bottom: Array, mask: Array) -> Array:
-    """`top - bottom`, safe to exponentiate: selected and clamped first, so that gradients stay finite too."""
+    """`top - bottom`, masked and clamped so that its exponential and that one's gradient stay finite."""
     gap = jnp.asarray(top, jnp.float32) - jnp.asarray(bottom, jnp.float32)
     return jnp.clip(jnp.where(mask, gap, 0), -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
