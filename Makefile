@@ -15,7 +15,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 slow: $(READY)
-	$(BIN)/python -m pytest -q -m slow $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow $(ARGS)
 
 # No pins, so this meets the JAX that a new user gets.
 newest:
@@ -28,7 +28,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 faults: $(READY)
-	$(BIN)/python -m tests.faults
+	$(BIN)/python -m tests.faults $(ARGS)
 
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,6 @@
 """Puts known faults of RL trainers back, one at a time, in a copy of the tree, and checks that a test then fails.
 
-Run it with `make faults`. The default tests check only that each edit still applies.
+Run it with `make faults`. An edit that no longer applies is reported as STALE; `--stale` looks only for those.
 """
 
 import pathlib
@@ -10,6 +10,7 @@ import sys
 import tempfile
 
 ROOT = pathlib.Path(__file__).parents[1]
+SOURCE = ROOT / "mmpo_jax"
 
 # fault: (file, right, wrong, the test that must fail)
 FAULTS = {
@@ -39,8 +40,8 @@ FAULTS = {
     ),
     "a non-finite update is applied": (
         "training/learner.py",
-        "np.isfinite(norm := float(update.norm(gradients)))",
-        "(norm := float(update.norm(gradients))) != 0",
+        "if np.isfinite(norm):",
+        "if norm != 0:",
         "test_a_non_finite_update_is_skipped_and_counted",
     ),
     "training ignores the temperature": (
@@ -104,9 +105,9 @@ FAULTS = {
         "test_the_forest_gives_the_loss_and_gradients_of_separate_sequences",
     ),
     "more calls weigh more in the baseline": (
-        "algorithms/credit.py",
-        "np.asarray(_group_advantages(outcome, scale=self.scale)).ravel()",
-        "outcome.ravel() - np.average(outcome.ravel(), weights=[len(e.calls) for e in episodes])",
+        "algorithms/base.py",
+        "np.asarray(_group_advantages(rewards, scale=scale))[: len(group)]",
+        "(rewards[: len(group)] - np.average(rewards[: len(group)], weights=[len(e.calls) for e in group]))",
         "test_an_episode_counts_once_however_many_calls_it_has",
     ),
     "the sampling key does not advance": (
@@ -173,8 +174,8 @@ FAULTS = {
     ),
     "the advantage's sign is flipped": (
         "algorithms/credit.py",
-        "Sample(call, episode.advantages[call.turn])",
-        "Sample(call, -episode.advantages[call.turn])",
+        "Sample(call, advantage)",
+        "Sample(call, -advantage)",
         "test_rl_teaches_the_lab_policy_what_to_keep",
     ),
     "a reused cache holds an idle row's slot": (
@@ -185,8 +186,8 @@ FAULTS = {
     ),
     "surviving turns are trained again": (
         "algorithms/credit.py",
-        "for call in calls] for _, calls in turns]",
-        "for call in trained if call.turn <= turn] for turn, _ in turns]",
+        "samples.append(Sample(call, advantage))",
+        "samples += [Sample(call, advantage)] * (len(episode.advantages) - call.turn)",
         "test_each_sampled_token_is_trained_once",
     ),
     "constant groups go unexplained": (
@@ -210,9 +211,19 @@ def is_caught(file, right, wrong, test):
         return (without, subprocess.run(command, cwd=folder, capture_output=True).returncode) == (0, 1)
 
 
-if __name__ == "__main__":
+def main(arguments):
+    stale = [fault for fault, (file, right, *_) in FAULTS.items() if (SOURCE / file).read_text().count(right) != 1]
+    for fault in stale:
+        print("STALE", fault)
+    if stale or arguments == ["--stale"]:
+        return len(stale)
     missed = 0
-    for fault in sys.argv[1:] or FAULTS:
-        missed += not (caught := is_caught(*FAULTS[fault]))
+    for fault in arguments or FAULTS:
+        caught = is_caught(*FAULTS[fault])
+        missed += not caught
         print("caught" if caught else "MISSED", fault, flush=True)
-    sys.exit(missed)
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -2,11 +2,9 @@ import pathlib
 import re
 
 from mmpo_jax.banks.embedding import open_embedding
-from mmpo_jax.config import defaults, load_config
-from mmpo_jax.config.schema import flatten
+from mmpo_jax.config import keys, load_config
 from mmpo_jax.experiment.building import build
 from mmpo_jax.runs.files import read_lines
-from mmpo_jax.runs.record import _FREE
 from mmpo_jax.train import main
 from mmpo_jax.training.warm_start import Teacher
 
@@ -17,10 +15,8 @@ def example(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
 
 
-def test_every_config_key_is_explained_and_the_free_ones_are_marked():
-    page = (DOCS / "configs.md").read_text()
-    assert [key for key, _ in flatten(defaults()) if f"`{key}`" not in page] == []
-    assert set(re.findall(r"`([\w.]+)`\*", page)) == set(_FREE)
+def test_the_table_of_keys_is_the_declared_one():
+    assert keys.markdown_table() in (DOCS / "configs.md").read_text()
 
 
 def test_the_banks_examples(tmp_path, monkeypatch):
@@ -33,7 +29,7 @@ def test_the_banks_examples(tmp_path, monkeypatch):
 
 def test_every_page_with_python_is_run_and_every_link_leads_somewhere():
     pages = [DOCS.parent / "README.md", *DOCS.glob("*.md")]
-    run = {"banks.md", "configs.md", "evaluation.md", "extending.md", "kernels.md"}  # the last in test_package.py
+    run = {"banks.md", "configs.md", "evaluation.md", "extending.md", "kernels.md", "algorithms.md"}
     assert {page.name for page in pages if "```python" in page.read_text()} == run
     for page in pages:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -42,12 +42,27 @@ def test_a_wrong_sampler_and_a_crash_are_found_and_stop_no_other_check(dtype, mo
 
 @pytest.mark.parametrize(
     ("flag", "named"),
-    [("--out=no/such/folder.json", "folder that exists"), ("--config.model.attention=cudnn", "needs a GPU")],
+    [
+        ("--out=no/such/folder.json", "folder that exists"),
+        ("--config.model.attention=cudnn", "needs a GPU"),
+        ("--config.learner.tensor=3", "does not divide"),
+    ],
 )
 def test_mistakes(flag, named, capsys):
     with pytest.raises(SystemExit, match="2"):
         doctor.main([flag])
     assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("config", ["rmm", "romerl"])
+def test_a_config_with_a_frozen_model_is_taken(config, monkeypatch):
+    def stop(opened, work):
+        raise StopIteration(work.call_tokens)
+
+    monkeypatch.setattr(checkup.examining, "Trial", stop)
+    with pytest.raises(StopIteration) as stopped:
+        checkup.examine(tiny.smoke(config))
+    assert stopped.value.value > 0
 
 
 def test_the_progress_bar_says_what_is_being_compiled(capsys):

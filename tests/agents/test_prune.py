@@ -11,7 +11,12 @@ from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
 from mmpo_jax.tasks import Move
 from mmpo_jax.tasks.objectives import Search, answer, search
+from tests import tiny
 from tests.agents.acting import CODEC, agent, mission, play, seen
+
+
+def success(episode):
+    return episode.problem.scores(episode.answer)["success"]
 
 
 def test_a_prune_removes_the_named_records_and_can_itself_be_pruned():

@@ -16,6 +16,7 @@ from unittest import mock
 import mmpo_jax
 from mmpo_jax import config
 from mmpo_jax.config.schema import flatten
+from mmpo_jax.errors import UserError
 
 PACKAGE = pathlib.Path(mmpo_jax.__file__).parent
 
@@ -60,11 +61,30 @@ def names():
 
 
 def presets():
+    """A config offers its presets to `from_preset`, or takes those of a config that it starts from."""
+    offered = {}
+    from_preset = config.from_preset
+
+    def noting(name, preset, presets):
+        offered.update(presets)
+        return from_preset(name, preset, presets)
+
     listed = {}
     for path in sorted(PACKAGE.parent.glob("configs/[!_]*.py")):
-        with mock.patch.object(config, "from_preset", lambda name, preset, presets: sorted(presets)):
-            listed[path.stem] = runpy.run_path(str(path))["get_config"]()
+        offered.clear()
+        with mock.patch.object(config, "from_preset", noting):
+            get_config = runpy.run_path(str(path))["get_config"]
+            get_config()
+        listed[path.stem] = [preset for preset in sorted(offered) if _is_taken(get_config, preset)]
     return listed
+
+
+def _is_taken(get_config, preset):
+    try:
+        get_config(preset)
+    except UserError:
+        return False
+    return True
 
 
 def flags():

@@ -27,7 +27,8 @@ def measure(**mesh):
     greedy = experiment.play(engine, problems[:1], GREEDY, group_size=4)  # leaves a second host with nothing
     groups = experiment.play(engine, problems, Sampling(), group_size=4)
     experiment.probe.measure(groups, engine)
-    gradients, stats = trainer.learner.gradients(trainer.state, trainer.learner.fold(experiment.credit.assign(groups)))
+    experiment.credit.assign(groups)
+    gradients, stats = trainer.learner.gradients(trainer.state, trainer.learner.fold(experiment.credit.samples(groups)))
     return {
         "ids": [[call.ids.tolist() for call in episode.calls] for group in greedy + groups for episode in group],
         "loss": stats["loss"],

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from mmpo_jax.algorithms.credit import Credit
 from mmpo_jax.config import load_config
 from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import evaluate, report
@@ -56,7 +55,7 @@ def test_each_config_has_a_warm_start_whose_demonstrations_succeed(name):
     samples, failed = teacher.lesson(1)
     assert teacher.can_teach() and len(samples) >= 6 and not failed
     paper = load_config(name if name == "lookup" else f"{name}:paper_7b")
-    assert Credit.from_config(paper, teacher.experiment.score_names).segments == 16 * (name == "memact")
+    assert paper.algorithm.segments == 16 * (name == "memact")
 
 
 @pytest.mark.parametrize("name", ["prune", "consolidate"])

@@ -12,13 +12,13 @@ import safetensors.numpy
 from mmpo_jax import models
 from mmpo_jax.evaluation import ask, evaluate
 from mmpo_jax.experiment.building import build
-from mmpo_jax.experiment.models import open_model
+from mmpo_jax.experiment.models import Model, open_model
 from mmpo_jax.models.saving import save
 from mmpo_jax.models.tokenizer import tiny_tokenizer
 from mmpo_jax.models.weights import PROJECTIONS, cast
 from mmpo_jax.runs import checkpoints, model_config, run_config, trajectories
 from mmpo_jax.runs.files import read_lines
-from mmpo_jax.training import export, train
+from mmpo_jax.training import export, train, weights
 from mmpo_jax.training.trainer import Trainer
 from tests import tiny
 
@@ -254,3 +254,34 @@ def test_a_sharded_run_opens_sharded_unless_another_mesh_is_asked_for(lab_run, t
     document = tmp_path / "document.txt"
     document.write_text("aB cD E3 B7 fG H1 ")
     assert ask(run, document, "a?") == ask(lab_run, document, "a?")
+
+
+def test_a_merged_float32_export_keeps_the_update_when_it_is_opened(base, lora_run, tmp_path):
+    merged = opened(export(lora_run, tmp_path / "merged"))["params"]["layers"]["up"]
+    change = np.float64(merged) - np.float64(models.load(base, "bfloat16")[1]["params"]["layers"]["up"])
+    update = update_of(opened(lora_run)["lora"], "up")
+    assert np.linalg.norm(change - update) < 0.01 * np.linalg.norm(update)
+
+
+def test_results_of_the_merged_model_are_not_reused(lora_run, tmp_path, monkeypatch):
+    config = run_config(lora_run)
+    evaluate(config, tmp_path)
+    describe = Model.describe
+    monkeypatch.setattr(Model, "describe", lambda self: {k: v for k, v in describe(self).items() if k != "adapters"})
+    evaluate(config, tmp_path)  # as a version that merged them recorded it
+    assert len(list(tmp_path.glob("*/agent_2.jsonl"))) == 2
+
+
+def test_a_run_from_before_automatic_importance_weights_goes_on_without_them(base, lora_run, tmp_path, monkeypatch):
+    run = shutil.copytree(lora_run, tmp_path / "run")
+    caps = []
+    monkeypatch.setattr(
+        "mmpo_jax.training.trainer.importance_cap", lambda *args: caps.append(weights.importance_cap(*args)) or 0
+    )
+    train(config_of(base, 2), run)
+    record = json.loads((run / "run.json").read_text())
+    del record["config"]["algorithm"]["auto_importance"]
+    (run / "run.json").write_text(json.dumps(record))
+    for asked in (True, False, True):
+        train(config_of(base, 2, algorithm__auto_importance=asked), run)
+    assert caps == [2, 0, 0, 0]

@@ -46,6 +46,18 @@ def test_the_smoke_run_fills_its_folder_and_labels_generated_data(tmp_path, monk
     assert all(text in shown for text in ("GENERATED DATA", "memory 1:", "outcomes were equal", str(result.workdir)))
 
 
+def test_a_run_trains_on_the_tasks_own_outcomes(tmp_path):
+    sizes = {"warm_start__steps": 40, "warm_start__problems": 4, "algorithm__problems": 8, "algorithm__group_size": 8}
+    result = train(smoke("lab", algorithm__name="grpo", saved_groups=8, **sizes), tmp_path)
+    for row in training_rows(result):
+        assert row["varied_share"] > 0 and row["grad_norm"] > 0 and row["logprob_gap"] < 1e-4
+        episodes = read_lines(tmp_path / "trajectories" / f"step_{row['step']:06}.jsonl")
+        right = np.reshape([episode["answer"] in episode["answers"] for episode in episodes], (8, 8))
+        advantages = np.reshape([episode["answer_advantage"] for episode in episodes], (8, 8))
+        assert row["reward"] == pytest.approx(right.mean())
+        np.testing.assert_array_equal(np.sign(advantages), np.sign(right - right.mean(1, keepdims=True)))
+
+
 @pytest.mark.slow
 def test_rl_raises_a_reward_of_the_users_own():
     options = {"task__reward": "tests.outside:low_ids", "algorithm__turn_bonus": "tests.outside:short_memories"}
