@@ -21,13 +21,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--show-memory", action="store_true", help="print the memory whenever it changes")
     with cli.command():
         flags, overrides = cli.parse(parser, argv)
-        config, shown = model_config(flags.model, overrides), None
+        config = model_config(flags.model, overrides)
+        shown = None
         from mmpo_jax.evaluation import ask
 
         def show(memory: str) -> None:
             nonlocal shown
             if flags.show_memory and memory != shown:
-                tqdm.write(f"memory: {printable(shown := memory)}", sys.stderr)
+                shown = memory
+                tqdm.write(f"memory: {printable(memory)}", sys.stderr)
 
         say(ask(config, flags.document, flags.question, on_memory=show))
 

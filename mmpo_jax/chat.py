@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         from mmpo_jax.banks import Bank
 
         with Bank(flags.bank, None, user=flags.user) as bank:
-            if (users := bank.users()) and flags.user not in users:
+            users = bank.users()
+            if users and flags.user not in users:
                 raise UserError(f"{flags.bank} has no user {flags.user!r}. Give --user one of: {', '.join(users)}.")
             if flags.export:
                 print(json.dumps(bank.export(), indent=2))
@@ -70,7 +71,7 @@ def _messages() -> Iterator[str]:
         import readline  # noqa: F401 (gives `input` its line editing)
     with contextlib.suppress(EOFError):
         while True:
-            yield input("> " * sys.stdin.isatty())
+            yield input("> " if sys.stdin.isatty() else "")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ def add_config(flags: argparse._ActionsContainer, *, required: bool = True) -> N
 def parse_scoring(name: str, description: str | None, argv: Sequence[str] | None) -> tuple[list[Config], str | None]:
     """For a command that scores a config or runs: their configs, and where the results go."""
     parser = make_parser(name, description)
-    add_config(either := parser.add_mutually_exclusive_group(required=True), required=False)
+    either = parser.add_mutually_exclusive_group(required=True)
+    add_config(either, required=False)
     either.add_argument("--workdir", action="extend", nargs="+", metavar="DIR", help="runs, with their own configs")
     parser.add_argument("--out", metavar="DIR", help="where results go (default: evaluations/, in the run or in runs/)")
     flags, overrides = parse(parser, argv)
@@ -47,7 +48,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
     overrides, others = {}, []
     words = list(sys.argv[1:] if argv is None else argv)
     while words:
-        if not (word := words.pop(0)).startswith(_OVERRIDE):
+        word = words.pop(0)
+        if not word.startswith(_OVERRIDE):
             others.append(word)
             continue
         key, equals, value = word.removeprefix(_OVERRIDE).partition("=")

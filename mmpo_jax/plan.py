@@ -21,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"  # it takes no accelerator, even where there is one
         from mmpo_jax.planning import plan
 
-        print((result := plan(config, flags.topology)).markdown())
+        result = plan(config, flags.topology)
+        print(result.markdown())
     sys.exit(0 if result.fits else 1)
 
 

@@ -27,9 +27,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _arms(listed: Sequence[Sequence[str]], varied: Sequence[Sequence[str]]) -> list[dict[str, str]]:
-    if bare := [key for key, *values in varied if not values]:
+    bare = [key for key, *values in varied if not values]
+    if bare:
         raise UserError(f"--vary {bare[0]} has no values. Write it as in --vary algorithm.alpha 0.5 1.")
-    if bare := [word for arm in listed for word in arm if "=" not in word]:
+    bare = [word for arm in listed for word in arm if "=" not in word]
+    if bare:
         raise UserError(f"--arm has {bare[0]!r} with no value. Write it as in --arm algorithm.name=grpo.")
     grid = list(itertools.product(*([(key, value) for value in values] for key, *values in varied)))
     return [dict(word.split("=", 1) for word in arm) | dict(point) for arm in listed for point in grid]

@@ -31,9 +31,12 @@ def optimised():
     import jax
 
     before = jax.config.read("jax_disable_most_optimizations")
+    # The setting is no part of a program's key in memory, and the two kinds round differently.
+    jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

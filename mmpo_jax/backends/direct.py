@@ -21,7 +21,8 @@ def replies(
     calls: Sequence[Call], backend: Backend, sampling: Sampling, seed: tuple[int, ...] = ()
 ) -> list[Reply | str]:
     """Each call's reply, or why it failed. They run as one group, so what their prompts open with is read once."""
-    waiting, got = enumerate(calls), dict[int, Reply]()
+    waiting = enumerate(calls)
+    got: dict[int, Reply] = {}
 
     def ask(number: int, call: Call) -> Steps:
         got[number] = yield call

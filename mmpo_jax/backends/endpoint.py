@@ -104,15 +104,12 @@ class Endpoint(Policy):
         except _Failed as error:
             text, cut_off, usage, failure = "", False, None, f"{self._url} {self._hidden(error)}"
         # A server would leave the stop string out, and agents expect it, so the reply is cut here.
-        if ends := [text.index(stop) + len(stop) for stop in request.stop if stop in text]:
+        ends = [text.index(stop) + len(stop) for stop in request.stop if stop in text]
+        if ends:
             text, cut_off = text[: min(ends)], False
         reply = Reply(text, tuple(self.codec.encode_reply(text)[:-1].tolist()), cut_off)
-        prompt, ids = (
-            np.broadcast_to(
-                np.int32(0), count if type(count := getattr(usage, name, None)) is int and count > 0 else guess
-            )
-            for name, guess in (("prompt_tokens", len(request.prompt)), ("completion_tokens", self.codec.count(text)))
-        )
+        prompt = _blank_ids(getattr(usage, "prompt_tokens", None), len(request.prompt))
+        ids = _blank_ids(getattr(usage, "completion_tokens", None), self.codec.count(text))
         return CallRecord(prompt, ids, np.zeros(0, np.float32), np.nan, reply, trained=False, failure=failure)
 
     def _send(self, request: Request, sampling: Sampling) -> Any:
@@ -168,3 +165,9 @@ class Endpoint(Policy):
     def _hidden(self, said: object) -> str:
         """Servers quote the key in their errors, which are printed and saved."""
         return (str(said).replace(self._key, "[key]") if self._key else str(said))[:400]
+
+
+def _blank_ids(reported: object, estimated: int) -> Annotated[HostArray, "L"]:
+    """A server gives no ids, so only their number means anything: the one that it reported, if that makes sense."""
+    count = reported if type(reported) is int and reported > 0 else estimated
+    return np.broadcast_to(np.int32(0), count)

@@ -31,7 +31,8 @@ class Script:
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
         records = []
         for request in requests:
-            if (text := next(self._replies.get(request.group) or self._replies[None], None)) is None:
+            text = next(self._replies.get(request.group) or self._replies[None], None)
+            if text is None:
                 raise UserError("A demonstration has fewer replies than its agent makes calls. Give one for each.")
             records.append(scripted_call(request, text, self.codec))
         return records

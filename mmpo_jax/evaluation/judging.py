@@ -40,13 +40,16 @@ class Judge:
         path = folder / f"judge_{self.name}.jsonl"
         known = {case: False for case, row in zip(cases, rows, strict=True) if not row["answer"].strip()}
         known |= {row["case"]: row["right"] for row in read_lines(path)}
-        waiting, problems = [case for case in dict.fromkeys(cases) if case not in known], list[str]()
+        waiting = [case for case in dict.fromkeys(cases) if case not in known]
+        problems: list[str] = []
         for start in range(0, len(waiting), _BATCH):
             calls = [Call([user(_PROMPT.fill(case=case))], 16) for case in waiting[start : start + _BATCH]]
             for case, reply in zip(waiting[start:], replies(calls, self.backend, self.sampling), strict=False):
                 if isinstance(reply, str):
                     problems.append(reply)
-                elif said := re.match(r"\W*(yes|no)\b(?! *\w)", reply.text, re.IGNORECASE):
+                    continue
+                said = re.match(r"\W*(yes|no)\b(?! *\w)", reply.text, re.IGNORECASE)
+                if said:
                     known[case] = said[1].lower() == "yes"
                 else:
                     problems.append(f"it replied {reply.text!r:.80}")
@@ -57,7 +60,8 @@ class Judge:
 
 
 def open_judge(config: Config) -> Judge | None:
-    if not (url := config.judge.url):
+    url = config.judge.url
+    if not url:
         return None
     # The key of the model's server goes to no other server.
     shares_key = config.endpoint.url in ("", url) and _OWN_KEY not in os.environ

@@ -24,7 +24,8 @@ def deferred() -> Iterator[Callable[[], None]]:
         received.append(number)
 
     def check() -> None:
-        if anywhere := [number for numbers in hosts.gather(received) for number in numbers]:
+        anywhere = [number for numbers in hosts.gather(received) for number in numbers]
+        if anywhere:
             raise Interrupted(anywhere[0])
 
     handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
