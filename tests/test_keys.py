@@ -42,11 +42,12 @@ def test_a_changed_key_that_nothing_reads_is_found(config, overrides, unread):
     assert unread_keys(smoke(config, **overrides)) == unread
 
 
-def test_no_preset_changes_a_key_in_vain():
+def test_presets_set_what_is_read_and_their_few_inherited_keys_get_no_note():
     names = [f"{name}:{preset}" for name, presets in interface.presets().items() for preset in presets]
     names.remove("hotpot:memagent")  # it needs the user's prompt files
-    found = {name: unread_keys(load_config(name)) for name in names}
-    assert {name: unread for name, unread in found.items() if unread} == {}
+    assert [name for name in names if unread_keys(load_config(name))] == []
+    renamed = [name for name in names if unread_keys(load_config(name, {"name": "mine"}))]
+    assert renamed == ["lookup:consolidate", "ruler:default", "ruler:smoke"]
 
 
 def test_a_sweep_over_such_a_key_says_so_before_it_trains(tmp_path, monkeypatch, capsys):

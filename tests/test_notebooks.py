@@ -14,6 +14,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 SHOWS = {"first_run": "image/png", "belief_entropy": "text/html", "kernels": "image/png", "memory_banks": "image/png"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_at_its_small_size(path, tmp_path, monkeypatch):
     nbformat.validate(notebook := nbformat.read(path, 4))

@@ -134,8 +134,12 @@ def resolve(
     return found
 
 
+def built_in_configs() -> dict[str, pathlib.Path]:
+    return {path.stem: path for path in _INSTALLED.glob("[!_]*.py")}
+
+
 def _find(name: str) -> pathlib.Path:
-    installed = {path.stem: path for path in _INSTALLED.glob("[!_]*.py")}
+    installed = built_in_configs()
     path = pathlib.Path(name).expanduser()
     if path.is_file():
         return path

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from mmpo_jax.config import Config, keys
+from mmpo_jax.config import Config, keys, load_config
+from mmpo_jax.config.loading import built_in_configs
 from mmpo_jax.config.schema import flatten
+from mmpo_jax.errors import UserError
 from mmpo_jax.experiment import registry
 from mmpo_jax.process.terminal import say_prominently
 
@@ -22,10 +24,11 @@ def unread_keys(config: Config) -> dict[str, str]:
     if config.task.name in registry.TASKS or ":" in config.task.name:
         readers["task"] = registry.task_factory(config), f"task.name={config.task.name}"
 
+    preset = _preset(config.name)
     unread = {}
     for name, value in flatten(config):
         section = name.partition(".")[0]
-        if not _is_changed(name, value):
+        if not _is_changed(name, value) or preset.get(name) == value:
             continue
         is_an_algorithms = section == "algorithm" and keys.has_trait(name, keys.OWN)
         if frozen and (is_an_algorithms or keys.has_trait(name, keys.TRAINER)):
@@ -44,6 +47,17 @@ def note_unread_keys(config: Config) -> None:
     ]
     if lines:
         say_prominently("\n".join(lines))
+
+
+def _preset(name: str) -> dict[str, Any]:
+    """The values of the built-in preset that a config is named for. What a preset sets, the user did not change."""
+    file, _, preset = name.partition("-")
+    if file not in built_in_configs():
+        return {}
+    try:
+        return dict(flatten(load_config(f"{built_in_configs()[file]}:{preset or 'default'}")))
+    except UserError:  # the name is the user's own
+        return {}
 
 
 def _is_changed(name: str, value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The forward pass. Training, prefill and decode share the layer stack, and differ only in how they attend."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar, cast
@@ -166,8 +167,8 @@ class Decoder(nn.Module):
     remat: bool = False  # recompute each layer in the backward pass instead of storing its products
     attention: str = "auto"  # or portable, dense, cudnn or pallas
     compiled_for: str = ""  # a platform other than the mesh's own
-    capability: float = 9.0  # of the GPU that it is compiled for
-    precision: str = "default"  # or highest, for true float32 products on an accelerator
+    capability: float = dataclasses.field(default=9.0, kw_only=True)  # of the GPU that it is compiled for
+    precision: str = dataclasses.field(default="default", kw_only=True)  # or highest, for true float32 products
 
     @property
     def platform(self) -> str:

@@ -48,6 +48,7 @@ class Plan:
         return max(self.peaks.values()) <= self.capacity
 
     def markdown(self) -> str:
+        """As the command prints it."""
         source = "from the compiler" if self.compiled else "an ESTIMATE from shapes"
         rows = [[n, *(_gib(part[n]) for part in (self.held, self.working, self.peaks))] for n in self.held]
         table = Table(f"GiB on each chip. Working memory is {source}.", ["Program", "Held", "Working", "Peak"], rows)

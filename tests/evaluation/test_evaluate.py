@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -88,7 +89,7 @@ def test_yarn_for_the_full_context_gives_transformers_logits(tmp_path):
     plain = {"rope_parameters": None, "rope_theta": rope["rope_theta"], "max_position_embeddings": 64}
     model, params = models.load(edited(tmp_path, "qwen2_yarn", **plain))
     setup = prepare_heldout(tiny.smoke("lab", eval__yarn_factor=rope["factor"]), probed=False)
-    setup = type(setup)(**vars(setup) | {"model": model})
+    setup = dataclasses.replace(setup, opened=dataclasses.replace(setup.opened, model=model))
     assert methods.adapt(setup, "agent").model == model
     stretched = methods.adapt(setup, "full_context")
     assert stretched.context == 256
@@ -127,8 +128,9 @@ def test_the_memagent_preset_follows_its_protocol_with_the_users_files(tmp_path,
         )
 
 
-def test_the_baselines_are_refused_for_another_agent(tmp_path):
-    config = tiny.smoke(agent__name="tests.outside:appender", task__name="tests.outside:Counting")
+def test_a_baseline_that_is_asked_for_is_refused_for_an_agent_that_cannot_play_it(tmp_path):
+    own = {"agent__name": "tests.outside:appender", "task__name": "tests.outside:Counting"}
+    config = tiny.smoke(eval__methods="agent,no_memory", **own)
     with pytest.raises(UserError, match=r"eval\.methods=agent"):
         evaluate(config, tmp_path)
     assert methods.batch_size(prepare_heldout(config, probed=False), "agent", Problem(id="", question="")) == 64

@@ -14,7 +14,7 @@ from mmpo_jax.methods.rmm.citations import citation_metrics
 from mmpo_jax.runs import trajectories
 from mmpo_jax.scoring.overlap import open_overlaps
 from mmpo_jax.tasks.conversations import split_questions
-from mmpo_jax.training import sweep, train
+from mmpo_jax.training import Trainer, sweep, train
 from tests.served import prompt_of, serve
 from tests.tiny import smoke
 
@@ -144,10 +144,17 @@ def test_citation_agreement():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "row"), [("rmm", "| reflective: rag | 2 | "), ("romerl", "| experience: rag | 2 | ")])
+def test_the_built_in_methods_are_swept_over_seeds(name, row, tmp_path):
+    runs = sweep(smoke(name, eval__methods="rag"), [0, 1], workdir=tmp_path)
+    assert len(runs) == 2 and row in (tmp_path / "summary.md").read_text()
+
+
 def test_commands_for_trained_models_refuse_a_frozen_one(tmp_path):
     (document := tmp_path / "text").write_text("Some text.")
     for name in ("rmm", "romerl"):
-        for command in (probe, lambda c: sweep(c, [0], workdir=tmp_path), lambda c: ask(c, document, "What?")):
+        for command in (probe, Trainer.from_config, lambda c: ask(c, document, "What?")):
             with pytest.raises(UserError, match="frozen"):
                 command(smoke(name))
 

@@ -144,7 +144,7 @@ def test_a_transcript_counts_down_from_the_tasks_own_turns(tmp_path):
         ([called("a", "search", query="A")[0]] * 2, "multi_qa", "one result after each"),
         (called("a", "search", query="A"), "memact", "ends with search"),
         ([called("a", "answer", text="A")[0] | {"content": "search[x]"}], "memact", "another call"),
-        (called("a", "search", query="A"), "hotpot", "only the prune and consolidate"),
+        (called("a", "search", query="A"), "hotpot", "only an agent that acts"),
     ],
 )
 def test_a_transcript_that_cannot_be_replayed_is_named(tmp_path, messages, config, named):

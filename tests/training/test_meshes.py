@@ -82,7 +82,8 @@ def test_rows_are_shortened_until_every_shard_has_one(calls, shards, lengths):
     assert rows.length.tolist() == lengths
 
 
-@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 2])
 def test_the_update_may_take_another_split_than_decode(rank):
     def steps(**mesh):
         trainer = Trainer(build(tiny.smoke(model__lora_rank=rank, task__reward="tests.outside:low_ids", **mesh)))

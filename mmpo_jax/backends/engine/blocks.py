@@ -46,6 +46,7 @@ class Workload:
         return _pool(self, max_rows, shards, max_slots)
 
     def slots(self, max_rows: int, shards: int, max_slots: int = 0) -> int:
+        """The cache slots of that pool."""
         pool = self.pool(max_rows, shards, max_slots)
         return pool.blocks * pool.block_slots
 
@@ -61,7 +62,7 @@ class Workload:
 
 
 def bucket(size: int, smallest: int = 1, steps: int = 1) -> int:
-    """Rounds up to a ladder with `steps` rungs for each doubling, which bounds the number of compiled shapes."""
+    """Rounds up to one of `steps` sizes for each doubling, which bounds the number of compiled shapes."""
     rung = max(smallest, (1 << max(size - 1, 0).bit_length()) // (2 * steps), 1)
     return max(1, -(-size // rung)) * rung
 
