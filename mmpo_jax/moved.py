@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-# The released module, and the one that now holds its names.
+# The released module, and its successor. Names that were in no `__all__` may have moved on or gone.
 MODULES = {
     "agents.experience": "methods.romerl.agent",
     "agents.reflection": "methods.rmm.reflection",

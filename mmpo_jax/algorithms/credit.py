@@ -3,18 +3,20 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mmpo_jax import hosts
+from mmpo_jax import hosts, moved
 from mmpo_jax.algorithms.base import Advantage, Algorithm, Group
 from mmpo_jax.backends import Policy
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import CallRecord, Episode
 
 Signal: TypeAlias = Callable[[Sequence[Group], Policy], None]  # sets one name in each turn's `signals`
+
+__getattr__ = moved.lazy_names(__name__, {"belief_entropy": "algorithms.mmpo", "gated_entropy": "algorithms.mmpo"})
 
 
 class Sample(NamedTuple):
@@ -56,7 +58,10 @@ class Credit:
                     turn.signals = {name: _checked_signal(name, value) for name, value in turn.signals.items()}
 
     def assign(self, groups: Sequence[Group]) -> None:
-        """Sets each episode's reward and advantages. One host computes each, as a user's function may be random."""
+        """Sets each episode's advantages, and its reward unless it has one.
+
+        One host computes each, as a user's function may be random.
+        """
         for group, rewards in zip(groups, hosts.spread(self._rewards, groups), strict=True):
             for episode, reward in zip(group, rewards, strict=True):
                 episode.reward = reward
@@ -68,9 +73,17 @@ class Credit:
 
     def samples(self, groups: Sequence[Group]) -> list[list[Sample]]:
         """The calls to train, for each group that the algorithm selects."""
+        for group in groups:  # a user's own loop may have changed them
+            for episode in group:
+                episode.advantages = _checked_advantages("The training loop", episode.advantages, episode)
         selected = self.algorithm.select(groups)
-        if selected is None:
-            raise UserError(f"{type(self.algorithm).__name__}.select returned None. Return the groups to train on.")
+        if selected is not None:
+            selected = list(selected)
+        if selected is None or any(isinstance(group, Episode) for group in selected):
+            hook = f"{type(self.algorithm).__name__}.select"
+            raise UserError(
+                f"{hook} returned {selected!r:.20}. Return the groups to train on, each a list of episodes."
+            )
         return [[sample for episode in group for sample in _samples(episode)] for group in selected]
 
     def mean_reward(self, groups: Sequence[Group]) -> float:
@@ -87,12 +100,15 @@ class Credit:
     def _reward(self, episode: Episode) -> float | None:
         if episode.failure is not None:
             return None
-        value = self.reward(episode)
+        is_given = episode.reward is not None
+        value = episode.reward if is_given else self.reward(episode)
         try:
             if value is None or not math.isfinite(value):
                 return None
         except TypeError:
             raise UserError(f"task.reward returned {value!r:.60}. Return a number, or None for no reward.") from None
+        if is_given:
+            return float(value)
         return float(value) - episode.penalty
 
     def _advantages(self, group: Group) -> list[list[Advantage]]:
@@ -127,6 +143,9 @@ def _samples(episode: Episode) -> list[Sample]:
 
 
 def _length(values: Any) -> int | None:
+    """None for what is no list of values."""
+    if isinstance(values, str | Mapping | Set):
+        return None
     try:
         return len(values)
     except TypeError:

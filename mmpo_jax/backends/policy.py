@@ -46,6 +46,8 @@ class Policy(abc.ABC):
         """
         requests = []
         for number, call in enumerate(calls):
+            if not isinstance(call, Call):
+                raise UserError(f"generate cannot take {call!r:.60}. Give calls, such as Call([user(text)], 64).")
             messages = as_messages(call.messages)
             prompt = self.codec.encode(messages, call.tools)
             request = Request(
@@ -75,6 +77,12 @@ class Policy(abc.ABC):
 
 
 def as_messages(prompt: Prompt) -> tuple[Message, ...]:
-    if isinstance(prompt, str | Message | Mapping) or not prompt:
+    if isinstance(prompt, str | Message | Mapping) or not prompt or not all(map(_is_message, prompt)):
         raise UserError(f"A prompt cannot be {prompt!r:.60}. Give a list of messages, such as [user(text)].")
     return tuple(one if isinstance(one, Message) else Message(one["role"], one["content"]) for one in prompt)
+
+
+def _is_message(given: object) -> bool:
+    if isinstance(given, Mapping):
+        return "role" in given and "content" in given
+    return isinstance(given, Message)

@@ -61,8 +61,8 @@ KEYS = {
     ),
     "seed": Key(0, "decides initial weights, batches and samples", SCORED | EXPORTED, _SEED),
     "steps": Key(100, "RL steps in all", FREE),
-    "checkpoint_every": Key(10, "steps between checkpoints, in the warm start too", FREE, _ABOVE_0),
-    "keep_checkpoints": Key(2, "how many stay", FREE, _ABOVE_0),
+    "checkpoint_every": Key(10, "steps between checkpoints, in the warm start too", FREE | TRAINER, _ABOVE_0),
+    "keep_checkpoints": Key(2, "how many stay", FREE | TRAINER, _ABOVE_0),
     "saved_groups": Key(8, "groups of each step that go to `trajectories/`", FREE),
     "audit": Key(True, "whether episodes in an environment keep an [audit log](acting.md#the-audit-log)", FREE),
     "profile_step": Key(
@@ -240,10 +240,10 @@ KEYS = {
     ),
     "algorithm.options": Key({}, "your algorithm's own keys", RL | OWN),
     "rollout.temperature": Key(
-        1.0, "sampling in RL. The model's own generation defaults are ignored", RL | SCORED, _ABOVE_0
+        1.0, "sampling in RL. The model's own generation defaults are ignored", RL | SCORED | TRAINER, _ABOVE_0
     ),
-    "rollout.top_p": Key(1.0, "nucleus sampling", RL | SCORED, _SHARE),
-    "rollout.top_k": Key(0, "0 keeps all tokens", RL | SCORED),
+    "rollout.top_p": Key(1.0, "nucleus sampling", RL | SCORED | TRAINER, _SHARE),
+    "rollout.top_k": Key(0, "0 keeps all tokens", RL | SCORED | TRAINER),
     "rollout.max_rows": Key(
         64,
         "the most calls decoded at once on each shard. An accelerator takes fewer if its memory holds fewer",

@@ -71,6 +71,8 @@ def _make_algorithm(config: Config) -> Algorithm:
     algorithm = factory(config)
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"{named} gave a {type(algorithm).__name__}. Subclass mmpo_jax.algorithms.Algorithm.")
+    if isinstance(algorithm.signals, str):
+        raise UserError(f"The signals of {named} are one string. Give a tuple: ({algorithm.signals!r},).")
     return algorithm
 
 

@@ -40,10 +40,28 @@ def unread_keys(config: Config) -> dict[str, str]:
     return unread
 
 
+def doubtful_keys(config: Config) -> list[str]:
+    """Changed keys of the built-in algorithms that a user's own, with no `reads`, does not inherit a use of."""
+    if registry.frozen_method(config):
+        return []
+    algorithm = registry.algorithm_factory(config)
+    if registry.own_attribute(algorithm, "reads") is not None:
+        return []
+    built_in = {name for each in registry.ALGORITHMS.values() for name in each.reads}
+    others = built_in - set(getattr(algorithm, "reads", ()))
+    preset = _preset(config.name)
+    return [name for name in sorted(others) if _is_changed(name, config[name]) and preset.get(name) != config[name]]
+
+
 def note_unread_keys(config: Config) -> None:
     lines = [
         f"note: {name}={config[name]!r:.60} HAS NO EFFECT, since nothing reads it with {setting}."
         for name, setting in unread_keys(config).items()
+    ]
+    lines += [
+        f"note: {name}={config[name]!r:.60} HAS NO EFFECT unless {config.algorithm.name} reads it itself. "
+        "If it does, list the key in its `reads`."
+        for name in doubtful_keys(config)
     ]
     if lines:
         say_prominently("\n".join(lines))

@@ -102,7 +102,7 @@ class Trainer:
             )
 
     def assign_credit(self, groups: Sequence[Group]) -> None:
-        """Sets each turn's `signals`, and each episode's `reward` and `advantages`, by the config's algorithm."""
+        """Sets each turn's `signals`, and each episode's `advantages`, and its `reward` unless you have set it."""
         credit = self.experiment.credit
         credit.begin_step((batches.Stream.SHUFFLE, self.experiment.config.seed, self._step))
         if credit.measures:
@@ -194,6 +194,8 @@ class Trainer:
 
     def warm_step(self, step: int) -> dict[str, float]:
         """Takes SFT step number `step`, from 1 and before any RL. Returns the metrics of its row."""
+        if self.learner is not self._supervised:
+            raise UserError("This trainer has begun RL, and SFT comes before that. Call warm_step first.")
         started = time.perf_counter()
         options = self.experiment.config.warm_start
         # Linear decay: the last steps settle the weights that RL starts from.

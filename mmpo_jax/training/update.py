@@ -95,7 +95,8 @@ def loss(
     if objective.own_loss:
         total = objective.own_loss(logprobs, old, advantage, mask, tokens)
         if total is None or jnp.ndim(total):
-            raise UserError(f"The algorithm's loss gave {total!r:.60}. Return a scalar.")
+            given = "None" if total is None else f"an array of shape {jnp.shape(total)}"
+            raise UserError(f"The algorithm's loss gave {given}. Return a scalar.")
     else:
         total = kernels.clipped_loss(
             logprobs,

@@ -8,6 +8,7 @@ from mmpo_jax.algorithms.credit import Credit
 from mmpo_jax.backends.endpoint import Endpoint
 from mmpo_jax.errors import UserError
 from mmpo_jax.experiment.building import make_credit
+from mmpo_jax.experiment.unread import note_unread_keys
 from mmpo_jax.rollout import Call, Sampling, user
 from mmpo_jax.training import Trainer
 from tests import tiny
@@ -156,3 +157,48 @@ def test_a_policy_names_what_it_cannot_do():
         engine.generate([Call([user("a")], 40)])
     with pytest.raises(UserError, match="an endpoint does not give"):
         Endpoint.logprobs(None, [[user("a")]], ["a"])
+
+
+def test_a_loop_of_ones_own_may_set_rewards_and_its_advantages_are_checked():
+    trainer = Trainer.from_config(tiny.smoke("lab", algorithm__name="grpo"), warm_start=False)
+    groups = trainer.rollout(1)
+    for group in groups:
+        for number, one in enumerate(group):
+            one.reward = float(number == 0)
+    trainer.assign_credit(groups)
+    assert all([one.advantages[0] > 0 for one in group] == [one is group[0] for one in group] for group in groups)
+    first = groups[0][0]
+    count = len(first.advantages)
+    for wrong in ([np.ones(99)] * count, [np.nan] * count, dict.fromkeys(range(count), 5.0)):
+        first.advantages = wrong
+        with pytest.raises(UserError, match="The training loop gave"):
+            trainer.update(groups)
+    with pytest.raises(UserError, match="has begun RL"):
+        trainer.warm_step(1)
+
+
+class Flat(GRPO):
+    def select(self, groups):
+        return [one for group in groups for one in group]
+
+
+class OneSignal(GRPO):
+    signals = "belief_entropy"
+
+
+def test_the_wrong_kind_of_list_is_named():
+    group = [episode(1.0, [1.0]), episode(0.0, [1.0])]
+    with pytest.raises(UserError, match="each a list of episodes"):
+        tiny.samples([group], lambda _: 1.0, algorithm__name=f"{__name__}:Flat")
+    with pytest.raises(UserError, match="Give a tuple"):
+        make_credit(tiny.smoke(algorithm__name=f"{__name__}:OneSignal"), ["f1"])
+    with pytest.raises(UserError, match="Give calls"):
+        tiny.engine().generate([[user("hi")]])
+    with pytest.raises(UserError, match="Give a list of messages"):
+        tiny.engine().logprobs([["hi"]], ["a"])
+
+
+def test_an_own_algorithm_gets_a_note_on_the_keys_of_another(capsys):
+    note_unread_keys(tiny.smoke(algorithm__name=f"{__name__}:Flat", algorithm__alpha=5.0, algorithm__segments=2))
+    said = capsys.readouterr().out
+    assert "algorithm.alpha=5.0 HAS NO EFFECT unless" in said and "segments" not in said

@@ -33,12 +33,12 @@ class PoolShape(NamedTuple):
 class Workload:
     """The largest round that is expected. An engine that knows it decodes every round in a pool of one shape."""
 
-    groups: int
-    group_size: int
-    turns: int
+    groups: int  # the problems of a step
+    group_size: int  # the rollouts of each
+    turns: int  # the calls of an episode
     shared: int  # the tokens of a prompt that its whole group has in common
     own: int  # the rest of it
-    reply: int
+    reply: int  # the most tokens that a call samples
     appends: bool = False  # a call goes on from the last, so two pools are alive and a token is run only once
 
     def pool(self, max_rows: int, shards: int, max_slots: int = 0) -> PoolShape:
