@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -24,6 +25,7 @@ def test_peers_get_prompts_of_the_workloads_size():
 
 @pytest.mark.slow
 def test_every_rollout_is_trained_in_full_and_nothing_compiles_once_warm():
+    jax.clear_caches()  # or earlier tests' programs may crowd the process, which then drops these too
     result = ours.time_steps(workloads.experiment(workloads.Workload(2, 4, 60, sampled_tokens=16), "tiny"), steps=2)
     assert (result["tokens_trained"], result["tokens_dense"]) == (8 * 16, 8 * 76)
     assert result["compiles_when_warm"] == 0 < result["compile_seconds"] and len(result["steps"]) == 2

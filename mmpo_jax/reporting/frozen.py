@@ -107,14 +107,16 @@ def _over_seeds(runs: Sequence[SavedRun]) -> Table:
     """Has no rows unless some runs differ in their seed alone."""
     by_seed: dict[str, dict[int, list[float]]] = {}
     for run, arm in zip(runs, arm_names(runs, "agent.name"), strict=True):
-        for row in run.evaluations:  # the last one stays
-            by_seed.setdefault(f"{arm}: {row['method']}", {})[run.record["config"]["seed"]] = [
-                row["eval/accuracy"] or 0
-            ]
+        key = "eval/accuracy" if run.evaluations else run.record["headline"]
+        for row in run.metrics:
+            if key in row:  # the last one stays
+                by_seed.setdefault(f"{arm}: {row['method']}", {})[run.record["config"]["seed"]] = [row[key] or 0]
     cells = [[name, str(len(seeds)), spread_text(list(seeds.values()))] for name, seeds in by_seed.items()]
     if all(len(seeds) == 1 for seeds in by_seed.values()):
         cells = []
     caption = "The last held-out headline score: mean ± standard deviation over seeds"
+    if not all(run.evaluations for run in runs):
+        caption += ". A run with no held-out problems gives its last step's"
     return Table(caption, ["Method", "Seeds", "Score"], cells)
 
 
