@@ -36,7 +36,7 @@ def faults(program: Program, compiled: Any) -> list[str]:
         return [f"{program.name} has {len(loops)} loops that wait for the host"]
     if program.name != "decode":
         return []
-    _, weights, caches, _ = program.arguments
+    _, weights, caches, *_ = program.arguments
     matrices = [weights["embed"], *(weights["layers"][0][name] for name in PROJECTIONS)]
     shapes = {matrix.sharding.shard_shape(matrix.shape) for matrix in matrices}
     copies = hlo.copies_in_loop(text, loops[0], shapes)

@@ -37,7 +37,7 @@ from jax.sharding import AbstractMesh
 
 from benchmarks import work
 from mmpo_jax import hosts
-from mmpo_jax.backends.engine.decode import Cursors
+from mmpo_jax.backends.engine.cursors import Cursors
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.data.qa import read_qa
 from mmpo_jax.evaluation import evaluate
@@ -246,7 +246,7 @@ def schedule(rounds: Sequence[tuple[Sequence[Request], list[CallRecord]]], clock
     class Device(work.Counter):
         lengths = np.empty(0, int)
 
-        def reply_lengths(self, at: Cursors) -> HostArray:
+        def reply_lengths(self, prompts: HostArray, at: Cursors) -> HostArray:
             return self.lengths[(at.uniform[:, :, 0, 0] * len(self.lengths)).astype(int)]
 
         def fill(self, model: Any, weights: Any, caches: Any, *_: Any) -> Any:

@@ -18,7 +18,8 @@ from jax.sharding import AbstractMesh, AxisType
 
 from mmpo_jax.agents.overwrite import DOCUMENT_TOKENS
 from mmpo_jax.backends.engine import engine, prefill
-from mmpo_jax.backends.engine.decode import Cursors
+from mmpo_jax.backends.engine.cursors import Cursors
+from mmpo_jax.backends.engine.decode import Progress
 from mmpo_jax.config import Config, load_config
 from mmpo_jax.experiment import sizing
 from mmpo_jax.experiment.models import make_model
@@ -47,12 +48,15 @@ class Counter:
         self.counts["prefill tokens"] += int((batch.tokens > 0).sum())  # padding alone is 0
         return caches
 
-    def reply_lengths(self, at: Cursors) -> HostArray:
-        """The last token of a prompt, which no sampled token replaces here, says how long its reply is to be."""
-        return at.token
+    def reply_lengths(self, prompts: HostArray, at: Cursors) -> HostArray:
+        """The last token of a prompt says how long its reply is to be."""
+        return prompts[..., -1]
 
-    def decode(self, model: Any, weights: Any, caches: Any, at: Cursors, *, min_blocks: int, **_: Any) -> Any:
-        length = self.reply_lengths(at)
+    def decode(
+        self, model: Any, weights: Any, caches: Any, prompts: HostArray, at: Cursors, *, min_blocks: int, **_: Any
+    ) -> Any:
+        """No draft is right here, since the prompts are random."""
+        length = self.reply_lengths(prompts, at)
         count, running = at.count.copy(), at.running.copy()
         while running.any(-1).reshape(self.shards, -1).sum(-1).max() >= min_blocks:
             live = np.concatenate([at.shared_length[running.any(-1)], (at.start + count + 1)[running]])
@@ -63,7 +67,7 @@ class Counter:
             self.counts["rows"] += running.size
             count += running
             running &= count < length
-        return caches, at._replace(count=count, running=running)
+        return caches, at._replace(count=count, running=running), Progress(passes=0, width=0)
 
 
 def rounds(config: Config, rng: np.random.Generator) -> Iterator[list[Request]]:
@@ -102,6 +106,7 @@ def simulated(config: Config, topology: str, kind: type[Counter] = Counter) -> I
     # Of the GPU's two fused kernels, cuDNN reads the larger tiles.
     counter = kind(row_shards(mesh), TILES["cudnn" if chip.platform == "gpu" else "tpu"])
     stand_ins: Any = {"decode": counter.decode, "empty_cache": lambda *_: [], "engine_weights": lambda *_: {}}
+    stand_ins["spread"] = lambda mesh, prompts: prompts
     with mock.patch.multiple(engine, **stand_ins), mock.patch.object(prefill, "fill", counter.fill):
         backend = engine.Engine(
             model,

@@ -28,8 +28,9 @@ def test_it_writes_its_checks_with_no_network_data_or_retrieval_library(tmp_path
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_wrong_sampler_and_a_crash_are_found_and_stop_no_other_check(dtype, monkeypatch):
-    def forgetful(model, weights, caches, cursors, **options):
-        return decode(model, weights, caches, cursors._replace(shared_length=cursors.shared_length // 2), **options)
+    def forgetful(model, weights, caches, prompts, cursors, **options):
+        halved = cursors._replace(shared_length=cursors.shared_length // 2)
+        return decode(model, weights, caches, prompts, halved, **options)
 
     decode = engine.decode
     monkeypatch.setattr(engine, "decode", forgetful)

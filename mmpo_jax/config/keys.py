@@ -250,6 +250,12 @@ KEYS = {
         FREE | RL,
         _ABOVE_0,
     ),
+    "rollout.draft_tokens": Key(
+        -1,
+        "tokens that each row [guesses ahead](architecture.md#drafting) from its context; 0 for none, -1 where it pays",
+        FREE | RL,
+        Range("at most 32, and at least -1", lambda x: -1 <= x <= 32),
+    ),
     "rollout.act_seconds": Key(60.0, "time limit of an `Act`", FREE | RL, _ABOVE_0),
     "learner.learning_rate": Key(1e-6, "AdamW's rate in RL", RL | TRAINER),
     "learner.warmup_steps": Key(0, "steps in which it is reached, linearly", RL | TRAINER),

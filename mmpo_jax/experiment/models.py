@@ -63,6 +63,7 @@ class Model:
             context=self.context,
             cache_bytes=sizing.cache_bytes(config, self.model, sizing.device_memory(self.model), training=training),
             expected=expected,
+            draft_tokens=config.rollout.draft_tokens,
         )
 
     def backend(self, weights: Callable[[], Tree] | None = None, expected: Workload | None = None) -> Policy:

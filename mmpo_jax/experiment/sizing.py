@@ -9,6 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from mmpo_jax.backends.engine import drafting
 from mmpo_jax.backends.engine.blocks import Workload, row_rung
 from mmpo_jax.backends.engine.weights import shares_base
 from mmpo_jax.config import Config
@@ -49,7 +50,8 @@ def cache_bytes(config: Config, model: Decoder, memory: float, *, training: bool
     if not memory:
         return 0
     work = training_workload(config)
-    logits = 4 * config.rollout.max_rows * model.architecture.vocabulary
+    lanes = drafting.most_lanes(model, config.rollout.max_rows, config.rollout.draft_tokens)
+    logits = 4 * lanes * model.architecture.vocabulary
     working = layer_bytes(model, row_length(config, work)) + 4 * logits
     left = _USABLE * memory - _resident_bytes(config, model, training=training) - working
     pools = 2 if work.appends else 1

@@ -46,8 +46,7 @@ def cached_attention(
     if kernel == "dense" or (kernel == "portable" and keys.shape[2] <= TILES["portable"]):
         return attend_once(q, keys, values, jnp.arange(keys.shape[2]) < length[:, None, None, None])
     if kernel == "portable":
-        q, length = vary_alike(q, length)
-        return _in_loops(q, keys, values, length)
+        return attend_in_loops(q, keys, values, length, jnp.arange(len(q)))
 
     runs, kv_heads, slots, width = keys.shape
     piece = math.gcd(slots, PIECE)
@@ -101,21 +100,31 @@ def nothing(q: Annotated[Array, "... Q D"]) -> Partial:
     return Partial(jnp.zeros_like(q, jnp.float32), jnp.full_like(q, MASKED, jnp.float32, shape=(*q.shape[:-1], 1)))
 
 
-def _in_loops(q: Array, keys: Array, values: Array, length: Array) -> Partial:
-    """Takes runs of similar length together, a tile at a time, as far as the longest of them goes."""
+def attend_in_loops(
+    q: Annotated[Array, "M K Q D"],
+    keys: Annotated[Array, "N K S D"],
+    values: Annotated[Array, "N K S D"],
+    length: Annotated[Array, "M"],
+    run: Annotated[Array, "M"],
+) -> Partial:
+    """The portable kernel: each of M sets of queries reads the first `length` slots of its `run`.
+
+    It takes sets of similar length together, a tile at a time, as far as the longest of them goes.
+    """
+    q, length, run = vary_alike(q, length, run)
     runs, kv_heads, slots, width = keys.shape
     tile = math.gcd(slots, TILES["portable"])
-    together = min(runs, max(1, _QUERIES_AT_ONCE // q.shape[2]))
+    together = min(len(q), max(1, _QUERIES_AT_ONCE // q.shape[2]))
     keys, values = (array.reshape(runs, kv_heads, -1, tile, width) for array in (keys, values))
     longest_first = jnp.argsort(-length)
 
     def add_runs(number: Array, result: Partial) -> Partial:
         chosen = lax.dynamic_slice_in_dim(longest_first, number * together, together)
-        queries, lengths = q[chosen], length[chosen]
+        queries, lengths, read = q[chosen], length[chosen], run[chosen]
 
         def add_tile(index: Array, so_far: Partial) -> Partial:
             visible = index * tile + jnp.arange(tile) < lengths[:, None, None, None]
-            return join(so_far, attend_once(queries, keys[chosen, :, index], values[chosen, :, index], visible))
+            return join(so_far, attend_once(queries, keys[read, :, index], values[read, :, index], visible))
 
         out, log_total = lax.fori_loop(0, -(-lengths[0] // tile), add_tile, nothing(queries))
         return Partial(result.out.at[chosen].set(out), result.log_total.at[chosen].set(log_total))

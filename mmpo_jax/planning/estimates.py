@@ -3,6 +3,7 @@
 import numpy as np
 from jax.sharding import Mesh
 
+from mmpo_jax.backends.engine import drafting
 from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.backends.engine.cache import slot_bytes
 from mmpo_jax.backends.engine.weights import head
@@ -54,7 +55,7 @@ def working_bytes(config: Config, model: Decoder, work: Workload, held: Arrays) 
     gathered = bytes_on_a_chip((held.copy["layers"][:2], head(held.copy)))
     stored = a.layers * tokens * size * (a.width + (0 if model.remat else projection_width(model))) / tensor
     head_gradient = 0 if config.model.lora_rank else 8 * a.vocabulary * a.width / tensor
-    logits = 4 * held.pool.blocks // row_shards(model.mesh) * held.pool.rows * a.vocabulary
+    logits = 4 * max(drafting.widths(model, held.pool, config.rollout.draft_tokens)).lanes * a.vocabulary
     if held.added is held.copy:
         copying = bytes_on_a_chip(held.copy) + gathered
     else:

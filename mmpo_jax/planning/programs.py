@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mmpo_jax.backends.engine import decode, prefill
+from mmpo_jax.backends.engine import decode, drafting, prefill
 from mmpo_jax.backends.engine.blocks import PoolShape, Workload
 from mmpo_jax.backends.engine.cache import CACHED, empty_cache, slot_bytes
-from mmpo_jax.backends.engine.engine import idle_cursors
+from mmpo_jax.backends.engine.cursors import empty_prompts, idle_cursors
 from mmpo_jax.backends.engine.scoring import blank_batches
 from mmpo_jax.backends.engine.weights import rollout_copy, shares_base, split_stacks
 from mmpo_jax.config import Config
@@ -95,9 +95,12 @@ def programs(config: Config, model: Decoder, work: Workload, memory: float = 0) 
 
     top_p = min(config.rollout.top_p, config.eval.top_p)
     rule = {"temperature": np.float32(1), "top_p": top_p, "top_k": config.rollout.top_k}
-    limits = {"stop_ids": (0, 1), "max_steps": np.int32(1), "min_blocks": np.int32(1)}
-    cursors = idle_cursors(held.pool)
-    yield Program("decode", decode.decode, (model, held.copy, held.caches, cursors), rule | limits, sampling)
+    limits = {"stop_ids": (0, 1), "max_passes": np.int32(1), "min_blocks": np.int32(1)}
+    widths = drafting.widths(model, held.pool, config.rollout.draft_tokens)
+    widest = {"widths": widths, "width": widths.index(max(widths))}
+    prompts = jax.ShapeDtypeStruct(empty_prompts(held.pool).shape, np.int32, sharding=on(mesh, ROWS))
+    inputs = model, held.copy, held.caches, prompts, idle_cursors(held.pool)
+    yield Program("decode", decode.decode, inputs, rule | limits | widest, sampling)
 
     learner = learner_model(config, model)
     *_, rows = blank_batches(row_shards(learner.mesh), config.learner.row_tokens, work.call_tokens)

@@ -136,6 +136,7 @@ class Trainer:
         if compile_ahead and self._sampler:
             with self._phase():
                 self._sampler.compile_ahead(self._before_round)
+        decode_passes = self._sampler.decode_passes if self._sampler else 0
         self._sampler = None  # its cache and its copy of the weights make room for the update
         if compile_ahead:
             longest_call = min(sizing.training_workload(config).call_tokens, self.experiment.context)
@@ -154,7 +155,7 @@ class Trainer:
             self.experiment.task.observe(episodes)
             stats |= rollout_statistics(groups)
         seconds, self._seconds = self._seconds, {}
-        return stats | seconds
+        return stats | {"decode_passes": decode_passes} | seconds
 
     def rl_step(self, step: int) -> tuple[dict[str, float], Groups]:
         """`rollout`, `assign_credit` and `update` in turn. Returns the metrics and the groups."""

@@ -130,8 +130,8 @@ def test_a_groups_prefix_is_stored_once_and_shapes_are_few():
 def test_the_cache_is_updated_in_place_and_finished_blocks_give_way(monkeypatch):
     seen = []
 
-    def spy(model, weights, caches, cursors, **options):
-        result = decode(model, weights, caches, cursors, **options)
+    def spy(model, weights, caches, prompts, cursors, **options):
+        result = decode(model, weights, caches, prompts, cursors, **options)
         seen.append((caches[0].own_keys.is_deleted(), int(cursors.running.sum())))
         return result
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from mmpo_jax.backends.engine.blocks import PoolShape
+from mmpo_jax.backends.engine.drafting import Lanes, Width
 from mmpo_jax.kernels.arrays import Array
-from mmpo_jax.kernels.cached import Partial, cached_attention, join
+from mmpo_jax.kernels.cached import Partial, attend_in_loops, attend_once, cached_attention, join
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.sharding import ROWS, on
 
@@ -69,36 +70,91 @@ def _flat_index(runs: Array, run: Array, slot: Array) -> Annotated[Array, "C K"]
 
 def attend(
     kernel: str,
+    width: Width,
     cache: LayerCache,
     shared_length: Annotated[Array, "B"],
-    slot: Annotated[Array, "B R"],
-    running: Annotated[Array, "B R"],
-    q: Annotated[Array, "BR H D"],
-    k: Annotated[Array, "BR K D"],
-    v: Annotated[Array, "BR K D"],
-) -> tuple[Annotated[Array, "BR H D"], LayerCache]:
-    """Writes each row's new key and value at its `slot`, then attends over its block's prefix and its own slots.
+    own_length: Annotated[Array, "B R"],
+    lanes: Lanes,
+    q: Annotated[Array, "N H D"],
+    k: Annotated[Array, "N K D"],
+    v: Annotated[Array, "N K D"],
+) -> tuple[Annotated[Array, "N H D"], LayerCache]:
+    """Caches each lane's key and value, then attends over its block's prefix and its row's slots up to its own.
 
-    A row that has stopped reads nothing, nor does a block whose rows all have.
+    Args:
+        shared_length: the slots of each block's prefix, or 0 if all its rows have stopped.
+        own_length: the slots that each row had before this pass, or 0 if it has stopped.
     """
-    blocks, rows = slot.shape
-    _, kv_heads, width = k.shape
-    every_row = jnp.arange(blocks * rows)
-    cache = cache._replace(
-        own_keys=write(cache.own_keys, every_row, slot.ravel(), k),
-        own_values=write(cache.own_values, every_row, slot.ravel(), v),
-    )
-    by_row = q.reshape(blocks * rows, kv_heads, -1, width)
-    own = cached_attention(by_row, cache.own_keys, cache.own_values, jnp.where(running, slot + 1, 0).ravel(), kernel)
+    blocks, rows = own_length.shape
+    used = lanes.chance > 0
+    run = jnp.where(used, lanes.row, NOWHERE)
+    slot = own_length.ravel()[lanes.row] + lanes.offset
+    keys = write(cache.own_keys, run, slot, k)
+    values = write(cache.own_values, run, slot, v)
 
-    # All rows of a block read its prefix together, so it is read once.
-    by_block = q.reshape(blocks, rows, kv_heads, -1, width).swapaxes(1, 2).reshape(blocks, kv_heads, -1, width)
-    in_use = jnp.where(running.any(-1), shared_length, 0)
-    shared = cached_attention(by_block, cache.shared_keys, cache.shared_values, in_use, kernel)
+    queries = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    visible = jnp.where(used, slot + 1, 0)
+    if not width.drafts:
+        own = cached_attention(queries, keys, values, visible, kernel)
+    elif kernel == "portable":
+        own = attend_in_loops(queries, keys, values, visible, lanes.row)
+    else:
+        # The other kernels take one length for a run, so the pass's own tokens are attended to apart.
+        by_row = _Layout(run, lanes.offset, width.drafts + 1)
+        earlier = _attend_by_run(kernel, queries, by_row, keys, values, own_length.ravel())
+        own = join(earlier, _attend_within_pass(queries, k, v, run, lanes.offset))
 
-    def to_rows(array: Annotated[Array, "B K RG X"]) -> Annotated[Array, "BR K G X"]:
-        split = array.reshape(blocks, kv_heads, rows, -1, array.shape[-1])
-        return jax.lax.collapse(split.swapaxes(1, 2), 0, 2)
+    # All lanes of a block read its prefix together, so it is read once.
+    block = jnp.where(used, lanes.row // rows, NOWHERE)
+    by_block = _Layout(block, lanes.column, width.block_lanes(blocks, rows)) if width.drafts else None
+    shared = _attend_by_run(kernel, queries, by_block, cache.shared_keys, cache.shared_values, shared_length)
+    out, _ = join(own, shared)
+    return out.reshape(q.shape).astype(q.dtype), cache._replace(own_keys=keys, own_values=values)
 
-    out, _ = join(own, Partial(*map(to_rows, shared)))
-    return out.reshape(q.shape).astype(q.dtype), cache
+
+class _Layout(NamedTuple):
+    """Where each lane's queries lie in a table with a line of `columns` for each run."""
+
+    run: Annotated[Array, "N"]
+    column: Annotated[Array, "N"]
+    columns: int
+
+
+def _attend_by_run(
+    kernel: str,
+    queries: Annotated[Array, "N K G D"],
+    layout: _Layout | None,
+    keys: Annotated[Array, "M K S D"],
+    values: Annotated[Array, "M K S D"],
+    length: Annotated[Array, "M"],
+) -> Partial:
+    """Each lane's attention over its run. With no `layout`, the lanes are in the runs' order, as many for each."""
+    runs, kv_heads, _, width = keys.shape
+    if layout:
+        size = runs * layout.columns
+        place = jnp.where(layout.run == NOWHERE, size, layout.run * layout.columns + layout.column)
+        queries = jnp.zeros_like(queries, shape=(size, *queries.shape[1:])).at[place].set(queries, mode="drop")
+    columns = len(queries) // runs
+    by_run = queries.reshape(runs, columns, kv_heads, -1, width).swapaxes(1, 2).reshape(runs, kv_heads, -1, width)
+
+    def to_lanes(array: Annotated[Array, "M K CG X"]) -> Annotated[Array, "N K G X"]:
+        split = array.reshape(runs, kv_heads, columns, -1, array.shape[-1])
+        table = jax.lax.collapse(split.swapaxes(1, 2), 0, 2)
+        return table.at[place].get(mode="clip") if layout else table
+
+    return Partial(*map(to_lanes, cached_attention(by_run, keys, values, length, kernel)))
+
+
+def _attend_within_pass(
+    queries: Annotated[Array, "N K G D"],
+    k: Annotated[Array, "N K D"],
+    v: Annotated[Array, "N K D"],
+    run: Annotated[Array, "N"],
+    offset: Annotated[Array, "N"],
+) -> Partial:
+    """Each lane's attention over itself and the lanes before it in its row."""
+    count, kv_heads, group, width = queries.shape
+    visible = (run[:, None] == run) & (offset[:, None] >= offset)
+    by_head = queries.swapaxes(0, 1).reshape(kv_heads, -1, width)
+    attended = attend_once(by_head, k.swapaxes(0, 1), v.swapaxes(0, 1), jnp.repeat(visible, group, axis=0))
+    return Partial(*(array.reshape(kv_heads, count, group, -1).swapaxes(0, 1) for array in attended))

@@ -1,13 +1,21 @@
-"""The compiled decode loop."""
+"""The compiled decode loop.
+
+Each position of a reply has its own random numbers, and a drafted token is kept only if the sampler draws it with
+them. So drafting changes how many passes a reply takes, and not the reply.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from mmpo_jax.backends.engine import drafting
 from mmpo_jax.backends.engine.cache import CACHED, LayerCache, attend
+from mmpo_jax.backends.engine.cursors import Cursors
+from mmpo_jax.backends.engine.drafting import Drafts, Lanes, Width
 from mmpo_jax.backends.engine.sampling import sample
 from mmpo_jax.backends.engine.weights import head
 from mmpo_jax.kernels.arrays import Array
@@ -17,24 +25,30 @@ from mmpo_jax.models.sharding import BY_ROW, ROWS, WHOLE, constrain, on, on_each
 from mmpo_jax.models.weights import Tree
 
 
-class Cursors(NamedTuple):
-    """Where each row of the pool stands. The host fills these in, and the loop advances them."""
+class Progress(NamedTuple):
+    passes: Annotated[Any, ""]  # of the model
+    width: Annotated[Any, ""]  # the number of the width to go on with
 
-    shared_length: Annotated[Any, "B"]
-    start: Annotated[Any, "B R"]  # the own slot of the prompt's last token
-    budget: Annotated[Any, "B R"]
-    uniform: Annotated[Any, "B R L 2"]  # the random numbers of each token to come
-    token: Annotated[Any, "B R"]  # to be read next
-    count: Annotated[Any, "B R"]  # tokens sampled so far
-    running: Annotated[Any, "B R"]
-    ids: Annotated[Any, "B R L"]
-    logprobs: Annotated[Any, "B R L"]
-    entropies: Annotated[Any, "B R L"]
+
+class _Reading(NamedTuple):
+    """What each lane of a pass reads."""
+
+    lanes: Lanes
+    token: Annotated[Array, "N"]
+    position: Annotated[Array, "N"]
+    uniform: Annotated[Array, "N 2"]
+
+
+class _Loop(NamedTuple):
+    progress: Progress
+    caches: list[LayerCache]
+    cursors: Cursors
+    drafts: Drafts
 
 
 @functools.partial(
     jax.jit,
-    static_argnames=("model", "stop_ids", "top_p", "top_k"),
+    static_argnames=("model", "widths", "width", "stop_ids", "top_p", "top_k"),
     donate_argnames="caches",
     # XLA's GPU compiler would join the weights of products that share an input, anew for every token.
     compiler_options={"xla_gpu_dot_merger_threshold_mb": 0},
@@ -44,69 +58,135 @@ def decode(
     model: Decoder,
     weights: Tree,
     caches: list[LayerCache],
+    prompts: Annotated[Array, "B R T"],
     cursors: Cursors,
     *,
+    widths: tuple[Width, ...],
+    width: int,
     stop_ids: tuple[int, ...],
     temperature: Annotated[Any, ""],
     top_p: float,
     top_k: int,
-    max_steps: Annotated[Any, ""],
+    max_passes: Annotated[Any, ""],
     min_blocks: Annotated[Any, ""],
-) -> tuple[list[LayerCache], Cursors]:
-    """Samples until every shard has fewer than `min_blocks` blocks running, or for `max_steps` tokens."""
-    architecture, mesh, heads = model.architecture, model.mesh, P(ROWS, "tensor")
-    kernel = model.kernel("cached")
+) -> tuple[list[LayerCache], Cursors, Progress]:
+    """Samples with passes of `widths[width]`, from `prompts` that are padded on the left.
+
+    It returns after `max_passes`, when every shard has fewer than `min_blocks` blocks running, or when another of
+    the `widths` would be faster.
+    """
+    mesh = model.mesh
+    size = widths[width]
+
+    def by_shard(function: Callable[..., Any], *arguments: Any) -> Any:
+        return on_each_shard(mesh, function, (BY_ROW,) * len(arguments), BY_ROW, check=False)(*arguments)
+
+    def look_ahead(passes: Array, caches: list[LayerCache], at: Cursors) -> _Loop:
+        drafts = by_shard(functools.partial(_drafts, max(each.drafts for each in widths)), prompts, at)
+        best = jnp.int32(width)
+        if len(widths) > 1:
+            speeds = by_shard(lambda chance: drafting.speeds(chance, widths)[None], drafts.chance)
+            best = drafting.fastest(speeds.sum(0), width)
+        return _Loop(Progress(passes, best), caches, at, drafts)
+
+    def unfinished(loop: _Loop) -> Array:
+        running_blocks = loop.cursors.running.any(-1).reshape(row_shards(mesh), -1).sum(-1)
+        wanted = (loop.progress.passes < max_passes) & (running_blocks.max() >= min_blocks)
+        return wanted & (loop.progress.width == width)
+
+    def one_pass(loop: _Loop) -> _Loop:
+        reading = by_shard(functools.partial(_reading, size), loop.cursors, loop.drafts)
+        logits, caches = _forward(model, weights, loop.caches, loop.cursors, size, reading)
+        rule = functools.partial(sample, top_p=top_p, top_k=top_k)
+        sampled = on_each_shard(mesh, rule, (BY_ROW, BY_ROW, WHOLE), BY_ROW)(logits, reading.uniform, temperature)
+        at = by_shard(functools.partial(_advance, stop_ids), loop.cursors, loop.drafts, reading.lanes, sampled)
+        return look_ahead(loop.progress.passes + 1, caches, at)
+
+    loop = look_ahead(jnp.int32(0), caches, constrain(mesh, BY_ROW, cursors))
+    loop = jax.lax.while_loop(unfinished, one_pass, loop)
+    caches = jax.lax.with_sharding_constraint(loop.caches, on(mesh, *CACHED))
+    return caches, constrain(mesh, WHOLE, loop.cursors), constrain(mesh, WHOLE, loop.progress)
+
+
+def _drafts(count: int, prompts: Annotated[Array, "B R T"], at: Cursors) -> Drafts:
+    room = jnp.where(at.running, at.budget - at.count, 0)
+    propose = jax.vmap(jax.vmap(functools.partial(drafting.propose, drafts=count)))
+    return propose(jnp.concatenate([prompts, at.ids], axis=-1), prompts.shape[-1] + at.count, room)
+
+
+def _reading(width: Width, at: Cursors, drafts: Drafts) -> _Reading:
+    lanes = drafting.assign_lanes(drafts.chance, width)
+    block, row = jnp.divmod(lanes.row, at.count.shape[1])
+    index = jnp.minimum(at.count[block, row] + lanes.offset, at.budget[block, row] - 1)
+    position = at.shared_length[block] + at.start[block, row] + index
+    return _Reading(lanes, drafts.tokens[block, row, lanes.offset], position, at.uniform[block, row, index])
+
+
+def _forward(
+    model: Decoder, weights: Tree, caches: list[LayerCache], at: Cursors, width: Width, reading: _Reading
+) -> tuple[Annotated[Array, "N V"], list[LayerCache]]:
+    """One pass of the model: the logits after each lane's token, and the caches with those tokens in them."""
+    architecture = model.architecture
+    mesh = model.mesh
+    heads = P(ROWS, "tensor")
     inputs = CACHED, BY_ROW, BY_ROW, BY_ROW, heads, heads, heads
-    attend_here = on_each_shard(mesh, functools.partial(attend, kernel), inputs, (heads, CACHED), check=False)
-    attend_here = jax.jit(attend_here)  # traced once for all layers
-    rule = functools.partial(sample, top_p=top_p, top_k=top_k)
-    sample_here = on_each_shard(mesh, rule, (BY_ROW, BY_ROW, WHOLE), BY_ROW)
+    attend_here = functools.partial(attend, model.kernel("cached"), width)
+    attend_here = jax.jit(on_each_shard(mesh, attend_here, inputs, (heads, CACHED), check=False))  # traced only once
+    linear = _cpu_linear if model.platform == "cpu" else _linear
+    rotation = architecture.rope.rotation(reading.position, architecture.head_width)
+    shared_length = jnp.where(at.running.any(-1), at.shared_length, 0)
+    own_length = jnp.where(at.running, at.start + at.count, 0)
 
-    def linear(
-        x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"], *, wide: bool = False
-    ) -> Annotated[Array, "N O"]:
-        dtype = jnp.float32 if wide else None
-        if model.platform != "cpu":
-            return jnp.matmul(x, matrix.T, preferred_element_type=dtype)
-        # CPU kernels repack the right operand for every product, so the weights go left. The barriers keep them there.
-        barrier = jax.lax.optimization_barrier
-        return barrier(jnp.matmul(matrix, barrier(x.T), preferred_element_type=dtype)).T
+    def one_layer(x: Array, own_weights: Tree, cache: LayerCache) -> tuple[Array, LayerCache]:
+        to_cache = functools.partial(attend_here, cache, shared_length, own_length, reading.lanes)
+        return layer(architecture, own_weights, constrain(mesh, BY_ROW, x), rotation, to_cache, linear)
 
-    def unfinished(carry: tuple[Array, list[LayerCache], Cursors]) -> Array:
-        steps, _, at = carry
-        running_blocks = at.running.any(-1).reshape(row_shards(mesh), -1).sum(-1)
-        return (steps < max_steps) & (running_blocks.max() >= min_blocks)
+    x = embed(mesh, weights["embed"], reading.token[:, None])[:, 0]
+    x, caches = run_layers(one_layer, x, weights["layers"], caches)
+    hidden = rms_norm(x, weights["final_norm"], architecture.norm_epsilon)
+    return constrain(mesh, P(ROWS, "tensor"), linear(hidden, head(weights), wide=True)), caches
 
-    def step(carry: tuple[Array, list[LayerCache], Cursors]) -> tuple[Array, list[LayerCache], Cursors]:
-        steps, caches, at = carry
-        index = jnp.minimum(at.count, at.budget - 1)  # a stopped row idles within its own slots
-        slot = at.start + index
-        rotation = architecture.rope.rotation((at.shared_length[:, None] + slot).ravel(), architecture.head_width)
 
-        def one_layer(x: Array, own_weights: Tree, cache: LayerCache) -> tuple[Array, LayerCache]:
-            to_cache = functools.partial(attend_here, cache, at.shared_length, slot, at.running)
-            return layer(architecture, own_weights, constrain(mesh, BY_ROW, x), rotation, to_cache, linear)
+def _linear(
+    x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"], *, wide: bool = False
+) -> Annotated[Array, "N O"]:
+    return jnp.matmul(x, matrix.T, preferred_element_type=jnp.float32 if wide else None)
 
-        x = embed(mesh, weights["embed"], at.token).reshape(slot.size, -1)
-        x, updated = run_layers(one_layer, x, weights["layers"], caches)
-        hidden = rms_norm(x, weights["final_norm"], architecture.norm_epsilon)
-        logits = constrain(mesh, P(ROWS, "tensor"), linear(hidden, head(weights), wide=True))
 
-        uniform = jnp.take_along_axis(at.uniform, index[..., None, None], axis=2).reshape(-1, 2)
-        token, logprob, entropy = (y.reshape(slot.shape) for y in sample_here(logits, uniform, temperature))
-        written = at.running[..., None] & (jnp.arange(at.ids.shape[-1]) == index[..., None])
-        return (
-            steps + 1,
-            updated,
-            at._replace(
-                token=token,
-                count=at.count + at.running,
-                running=at.running & (at.count + 1 < at.budget) & ~jnp.isin(token, jnp.array(stop_ids, jnp.int32)),
-                ids=jnp.where(written, token[..., None], at.ids),
-                logprobs=jnp.where(written, logprob[..., None], at.logprobs),
-                entropies=jnp.where(written, entropy[..., None], at.entropies),
-            ),
-        )
+def _cpu_linear(
+    x: Annotated[Array, "N I"], matrix: Annotated[Array, "O I"], *, wide: bool = False
+) -> Annotated[Array, "N O"]:
+    """CPU kernels repack the right operand for every product, so the weights go left. The barriers keep them there."""
+    barrier = jax.lax.optimization_barrier
+    return barrier(jnp.matmul(matrix, barrier(x.T), preferred_element_type=jnp.float32 if wide else None)).T
 
-    _, caches, cursors = jax.lax.while_loop(unfinished, step, (jnp.int32(0), caches, constrain(mesh, BY_ROW, cursors)))
-    return jax.lax.with_sharding_constraint(caches, on(mesh, *CACHED)), constrain(mesh, WHOLE, cursors)
+
+def _advance(
+    stop_ids: tuple[int, ...], at: Cursors, drafts: Drafts, lanes: Lanes, sampled: tuple[Array, Array, Array]
+) -> Cursors:
+    """Appends each row's sampled tokens, up to the first that is a stop token or is not what was drafted."""
+    blocks, rows, each = drafts.tokens.shape
+    used = lanes.chance > 0
+    place = jnp.where(used, lanes.row * each + lanes.offset, drafts.tokens.size)
+
+    def by_row(values: Annotated[Array, "N"]) -> Annotated[Array, "B R D+1"]:
+        table = jnp.zeros(drafts.tokens.size, values.dtype).at[place].set(values, mode="drop")
+        return table.reshape(blocks, rows, each)
+
+    tokens, logprobs, entropies = map(by_row, sampled)
+    stops = jnp.isin(tokens, jnp.array(stop_ids, jnp.int32))
+    wrong = (stops[..., :-1] | (tokens[..., :-1] != drafts.tokens[..., 1:])).cumsum(-1) > 0
+    kept = by_row(used) & ~jnp.pad(wrong, ((0, 0), (0, 0), (1, 0)))
+    count = at.count + kept.sum(-1)
+    index = jnp.where(kept, at.count[..., None] + jnp.arange(each), at.ids.shape[-1])
+
+    def appended(old: Annotated[Array, "B R L"], new: Annotated[Array, "B R D+1"]) -> Annotated[Array, "B R L"]:
+        return jnp.put_along_axis(old, index, new, axis=-1, inplace=False, mode="drop")
+
+    return at._replace(
+        count=count,
+        running=at.running & (count < at.budget) & ~(kept & stops).any(-1),
+        ids=appended(at.ids, tokens),
+        logprobs=appended(at.logprobs, logprobs),
+        entropies=appended(at.entropies, entropies),
+    )

@@ -1,16 +1,20 @@
 """The local backend: answers a round of requests with the model."""
 
+import bisect
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Annotated, NamedTuple
 
 import jax
 import numpy as np
 
+from mmpo_jax.backends.engine import drafting
 from mmpo_jax.backends.engine.blocks import Block, PoolShape, Workload, admit, plan
 from mmpo_jax.backends.engine.cache import LayerCache, empty_cache, slot_bytes
-from mmpo_jax.backends.engine.decode import Cursors, decode
+from mmpo_jax.backends.engine.cursors import Cursors, empty_prompts, idle_cursors, start_block
+from mmpo_jax.backends.engine.decode import Progress, decode
 from mmpo_jax.backends.engine.prefill import Batch, hidden_states, prefill
 from mmpo_jax.backends.engine.prefill import compile_ahead as compile_prefill
 from mmpo_jax.backends.engine.reuse import Pool, Seat
@@ -19,9 +23,9 @@ from mmpo_jax.backends.engine.weights import engine_weights, head
 from mmpo_jax.backends.policy import Policy, Prompt, as_messages
 from mmpo_jax.errors import UserError
 from mmpo_jax.kernels import Rows
-from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.kernels.arrays import Array, HostArray
 from mmpo_jax.models import Decoder
-from mmpo_jax.models.sharding import row_shards
+from mmpo_jax.models.sharding import row_shards, spread
 from mmpo_jax.models.weights import Tree
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.episodes import CallRecord
@@ -29,7 +33,7 @@ from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.rollout.requests import Request, Sampling
 
 # Stop strings need the tokenizer, so the loop returns to the host this often while a request has any.
-_STOP_STRING_STEPS = 16
+_STOP_STRING_PASSES = 16
 
 
 class _Sampled(NamedTuple):
@@ -43,6 +47,9 @@ class Engine(Policy):
     """Samples from one set of weights. Compiled programs outlive it, so make a new one when the weights change.
 
     With several hosts, each gives it the same requests and gets all replies.
+
+    Attributes:
+        decode_passes: the forward passes that its decode loop has taken so far.
     """
 
     can_score = True
@@ -59,6 +66,7 @@ class Engine(Policy):
         context: int = 0,
         cache_bytes: int = 0,
         expected: Workload | None = None,
+        draft_tokens: int = drafting.AUTO,
     ) -> None:
         """Each shard decodes up to `max_rows` calls, and prefills about `row_tokens` tokens, at once.
 
@@ -69,16 +77,21 @@ class Engine(Policy):
             context: the most tokens in a call, or 0 for the model's own limit.
             cache_bytes: the most that the KV cache takes on a device, or 0 for no limit.
             expected: the largest round to come. Rounds within it share one compiled decode loop.
+            draft_tokens: how many tokens each row guesses ahead. 0 is none, and -1 drafts where it pays. Replies are
+                the same, to rounding.
         """
         self.model, self.variables, self.codec = model, variables, codec
         self.max_rows, self.row_tokens = max_rows, row_tokens
         self.context = context or model.architecture.max_positions
         self.expected = expected
+        self.draft_tokens = draft_tokens
+        self.decode_passes = 0
         self.max_slots = -(-cache_bytes // slot_bytes(model))
         self._weights = engine_weights(model, variables)
         self._pool: Pool | None = None
         self._shape: PoolShape | None = None  # of that pool
         self._has_extended = False
+        self._samplings: list[Sampling] = []  # those that it has decoded with
         self._scored_temperatures: set[float] = set()
 
     def respond(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
@@ -117,10 +130,16 @@ class Engine(Policy):
 
         `between` is called before each kind of program, and may raise to stop.
         """
-        if self._pool:
+        if self._pool and self._shape:
             between()
             sizes = self.row_tokens, self._longest_call
             compile_prefill(self.model, self._weights, self._pool, *sizes, extending=self._has_extended)
+            prompts = spread(self.model.mesh, empty_prompts(self._shape))
+            widths = drafting.widths(self.model, self._shape, self.draft_tokens)
+            for sampling, width in itertools.product(self._samplings, range(len(widths))):
+                between()
+                caches = self._pool.caches  # no row is running, so they come back as they are
+                caches[:], _, _ = self._decode(caches, prompts, idle_cursors(self._shape), sampling, widths, width)
         for temperature in sorted(self._scored_temperatures):
             between()
             for rows in blank_batches(row_shards(self.model.mesh), self.row_tokens, self._longest_call):
@@ -131,6 +150,20 @@ class Engine(Policy):
         return min(self.expected.call_tokens, self.context) if self.expected else 0
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
+        """Equal greedy requests are answered once."""
+        answered_by = range(len(requests)) if sampling.temperature else _first_equal(requests)
+        distinct = sorted(set(answered_by))
+        replies, seats = self._sample([requests[index] for index in distinct], sampling)
+        sampled = []
+        for request, index in zip(requests, answered_by, strict=True):
+            number = bisect.bisect_left(distinct, index)
+            sampled.append(replies[number])
+            if self._pool and number in seats:
+                self._pool.seats[request.seed] = seats[number]
+        return self._records(requests, sampled)
+
+    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> tuple[dict[int, _Sampled], dict[int, Seat]]:
+        """Each request's reply by its index, and where the new pool holds those that it still does."""
         shards = row_shards(self.model.mesh)
         blocks, shape = plan(requests, self.max_rows, shards, self.max_slots, self.expected)
         each = shape.blocks // shards
@@ -138,10 +171,13 @@ class Engine(Policy):
         waiting = collections.deque(sorted(blocks, key=lambda block: -_prompt_slots(block, requests)))
         caches, earlier = self._take_pool(shape, requests)
         cursors = idle_cursors(shape)
+        prompts = empty_prompts(shape)
+        widths = drafting.widths(self.model, shape, self.draft_tokens)
+        width = 0
         seated: dict[int, Block] = {}
         last_seated: dict[int, Block] = {}
         replies: dict[int, _Sampled] = {}
-        max_steps = _STOP_STRING_STEPS if any(request.stop for request in requests) else shape.own
+        max_passes = _STOP_STRING_PASSES if any(request.stop for request in requests) else shape.own
         while waiting or seated:
             free = _even_places(seated, shards, each)
             coming = [waiting.popleft() for _ in free[: len(waiting)]]
@@ -160,36 +196,60 @@ class Engine(Policy):
                     self._longest_call,
                 )
                 for place, block in admitted.items():
-                    _seat(cursors, place, block, requests)
+                    start_block(cursors, prompts, place, block, requests)
+                sent_prompts = spread(self.model.mesh, prompts)
                 seated |= admitted
                 last_seated |= admitted
             if not waiting:
                 earlier = None
             # A prefill costs a pass over the weights, so waiting blocks come in when an eighth of every shard is free.
             min_blocks = each - each // 8 if waiting else 1
-            caches, advanced = decode(
-                self.model,
-                self._weights,
-                caches,
-                cursors,
-                stop_ids=tuple(sorted(self.codec.stop_ids)),
-                temperature=np.float32(sampling.temperature),
-                top_p=sampling.top_p,
-                top_k=sampling.top_k,
-                max_steps=np.int32(max_steps),
-                min_blocks=np.int32(min_blocks),
+            caches, cursors, progress = self._decode(
+                caches, sent_prompts, cursors, sampling, widths, width, max_passes, min_blocks
             )
-            cursors = jax.tree.map(np.array, advanced)
+            self.decode_passes += int(progress.passes)
+            width = int(progress.width)
             self._collect(requests, cursors, seated, replies)
 
-        seats: dict[tuple[int, ...] | None, Seat] = {}
+        seats: dict[int, Seat] = {}
         for place, block in last_seated.items():
             shard, own_place = divmod(place, each)
             for row, index in enumerate(block.members):
-                tokens = _cached(requests[index], replies[index].ids)
-                seats[requests[index].seed] = Seat(shard, own_place, own_place * shape.rows + row, block.shared, tokens)
-        self._pool, self._shape = Pool(caches, seats), shape
-        return self._records(requests, [replies[index] for index in range(len(requests))])
+                cached = np.concatenate([requests[index].prompt, replies[index].ids[:-1]])  # the last is never read
+                seats[index] = Seat(shard, own_place, own_place * shape.rows + row, block.shared, cached)
+        self._pool, self._shape = Pool(caches, {}), shape
+        if sampling not in self._samplings:
+            self._samplings.append(sampling)
+        return replies, seats
+
+    def _decode(
+        self,
+        caches: list[LayerCache],
+        prompts: Annotated[Array, "B R T"],
+        cursors: Cursors,
+        sampling: Sampling,
+        widths: tuple[drafting.Width, ...],
+        width: int,
+        max_passes: int = 1,
+        min_blocks: int = 1,
+    ) -> tuple[list[LayerCache], Cursors, Progress]:
+        """Runs the compiled loop, which consumes `caches`, and brings the rest to the host."""
+        caches, cursors, progress = decode(
+            self.model,
+            self._weights,
+            caches,
+            prompts,
+            cursors,
+            widths=widths,
+            width=width,
+            stop_ids=tuple(sorted(self.codec.stop_ids)),
+            temperature=np.float32(sampling.temperature),
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            max_passes=np.int32(max_passes),
+            min_blocks=np.int32(min_blocks),
+        )
+        return caches, jax.tree.map(np.array, cursors), jax.device_get(progress)
 
     def _take_pool(self, shape: PoolShape, requests: Sequence[Request]) -> tuple[list[LayerCache], Pool | None]:
         """A cache for this round, and the last round's pool if a call goes on from it."""
@@ -224,7 +284,7 @@ class Engine(Policy):
     def _records(self, requests: Sequence[Request], sampled: Sequence[_Sampled]) -> list[CallRecord]:
         texts = self.codec.replies([one.ids for one in sampled], stopped=[one.stopped for one in sampled])
         return [
-            CallRecord(request.prompt, one.ids, one.logprobs, one.entropy, text)
+            CallRecord(request.prompt, one.ids.copy(), one.logprobs.copy(), one.entropy, text)
             for request, one, text in zip(requests, sampled, texts, strict=True)
         ]
 
@@ -235,7 +295,7 @@ class Engine(Policy):
 
         if not stops or not completes(len(ids)):
             return None
-        return next(filter(completes, range(max(1, len(ids) - _STOP_STRING_STEPS), len(ids) + 1)), len(ids))
+        return bisect.bisect_left(range(len(ids)), True, lo=1, key=completes)
 
     def _choose(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
         """Draws among the choices by the probability of writing each and then stopping."""
@@ -291,34 +351,8 @@ def _even_places(seated: Collection[int], shards: int, each: int) -> list[int]:
     return [place for places in by_shard for place in places[:fewest]]
 
 
-def _cached(request: Request, ids: Annotated[HostArray, "L"]) -> Annotated[HostArray, "C"]:
-    """A reply's last token is never read, and a row that has used its budget idles on the slot before that."""
-    read = min(len(ids), request.max_tokens - 1)
-    return np.concatenate([request.prompt, ids])[: len(request.prompt) - 1 + read]
-
-
-def idle_cursors(shape: PoolShape) -> Cursors:
-    rows, slots = (shape.blocks, shape.rows), (shape.blocks, shape.rows, shape.reply)
-    return Cursors(
-        shared_length=np.zeros(shape.blocks, np.int32),
-        start=np.zeros(rows, np.int32),
-        budget=np.ones(rows, np.int32),
-        uniform=np.zeros((*slots, 2), np.float32),
-        token=np.zeros(rows, np.int32),
-        count=np.zeros(rows, np.int32),
-        running=np.zeros(rows, bool),
-        ids=np.zeros(slots, np.int32),
-        logprobs=np.zeros(slots, np.float32),
-        entropies=np.zeros(slots, np.float32),
-    )
-
-
-def _seat(cursors: Cursors, place: int, block: Block, requests: Sequence[Request]) -> None:
-    cursors.shared_length[place] = block.shared
-    for row, index in enumerate(block.members):
-        request, seat = requests[index], (place, row)
-        cursors.start[seat] = len(request.prompt) - 1 - block.shared
-        cursors.budget[seat], cursors.token[seat] = request.max_tokens, request.prompt[-1]
-        cursors.count[seat], cursors.running[seat] = 0, True
-        draws = np.random.default_rng(request.seed).random((request.max_tokens, 2), np.float32)
-        cursors.uniform[seat][: request.max_tokens] = draws
+def _first_equal(requests: Sequence[Request]) -> list[int]:
+    """For each request, the index of the first one that has the same greedy reply."""
+    first: dict[Hashable, int] = {}
+    keys = [(request.prompt.tobytes(), request.max_tokens, tuple(request.stop)) for request in requests]
+    return [first.setdefault(key, index) for index, key in enumerate(keys)]

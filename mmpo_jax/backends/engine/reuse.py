@@ -1,7 +1,7 @@
 """For turns that only append: what the previous round's KV cache still holds, so that prefill runs only the rest."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 import jax
@@ -30,7 +30,7 @@ class Pool(NamedTuple):
     """The previous round's KV cache, and which calls it still holds."""
 
     caches: list[LayerCache]
-    seats: Mapping[tuple[int, ...] | None, Seat]  # by the seed of the call
+    seats: dict[tuple[int, ...] | None, Seat]  # by the seed of the call
 
     def home(self, requests: Iterable[Request]) -> int | None:
         """The shard that holds what these requests go on from."""
