@@ -24,6 +24,7 @@ def time_peer(peer: str, name: str, steps: int, micro_batch_tokens: int) -> dict
         micro_batch = min(workload.problems * workload.rollouts, 1 << max(fitting.bit_length() - 1, 0))
         micro_batch = max(micro_batch, 2 if peer == "tunix" else 1)  # its smallest is a group
         job = {"model": workloads.MODEL, "rollouts": workload.rollouts, "steps": steps, "micro_batch": micro_batch}
+        job["lora_rank"] = workload.lora_rank
         results.append({"micro_batch": micro_batch, **environments.run(peer, f"{peer}_step", job | turn)})
     first, *steady = (sum(seconds) for seconds in zip(*(result["seconds"] for result in results), strict=True))
     return {

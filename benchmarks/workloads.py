@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmpo_jax.backends.scripted import Script
-from mmpo_jax.config import Config, defaults
+from mmpo_jax.config import Config, defaults, load_config
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.experiment.building import Experiment, build
 from mmpo_jax.rollout import Agent, Call, Episode, Message, Steps, system, user
@@ -31,11 +31,14 @@ class Workload:
     chunks: int = 0  # read by the overwrite agent, which then answers in 16 tokens; 0 is a single call
     layout: str = "shared"
     algorithm: str = "grpo"
+    lora_rank: int = 0  # 0 trains all weights
 
 
+_A = Workload(problems=1, rollouts=8, prompt_tokens=512)
 _B = Workload(problems=1, rollouts=16, prompt_tokens=1000, chunks=2)
 WORKLOADS = {
-    "A": Workload(problems=1, rollouts=8, prompt_tokens=512),
+    "A": _A,
+    "A-lora": dataclasses.replace(_A, lora_rank=8),
     "B": _B,
     "C": Workload(problems=8, rollouts=2, prompt_tokens=32),
     "B-probe": dataclasses.replace(_B, algorithm="mmpo"),
@@ -45,9 +48,9 @@ WORKLOADS = {
 
 
 def experiment(workload: Workload, model: str = MODEL, overrides: Mapping[str, Any] | None = None) -> Experiment:
-    """All weights in float32, AdamW and no KL term. There are no stop ids, so every reply takes its whole budget."""
+    """Float32, AdamW and no KL term. There are no stop ids, so every reply takes its whole budget."""
     config = defaults()
-    config.model.name = model
+    config.model.update(name=model, lora_rank=workload.lora_rank)
     config.task.update(name=f"{__name__}:RandomWords", reward="noise", headline="noise", options=vars(workload))
     config.task.chunk_tokens = workload.prompt_tokens
     config.agent.update(name="overwrite" if workload.chunks else f"{__name__}:single_call", layout=workload.layout)
@@ -60,6 +63,12 @@ def experiment(workload: Workload, model: str = MODEL, overrides: Mapping[str, A
     built.codec.end_of_turn  # noqa: B018 (cached while there still are stop ids)
     built.codec.stop_ids = frozenset()
     return built
+
+
+def real_text(model: str, train_data: str, eval_data: str) -> Experiment:
+    """The default preset's RL from an SFT run's folder, with groups of 8. Replies end where the model ends them."""
+    data = {"task.train_data": train_data, "task.eval_data": eval_data}
+    return build(load_config("hotpot", data | {"model.name": model, "algorithm.group_size": 8, "warm_start.steps": 0}))
 
 
 def turns(built: Experiment) -> list[dict[str, Any]]:
