@@ -152,7 +152,9 @@ def through_transformers(model: pathlib.Path, tape: Tape) -> Result:
 
 def warm_started(flags: argparse.Namespace) -> str:
     if not checkpoints.finished(flags.run):
-        train(load_config("hotpot", {"steps": 0, "task.train_data": flags.train, "task.eval_data": flags.eval}), flags.run)
+        train(
+            load_config("hotpot", {"steps": 0, "task.train_data": flags.train, "task.eval_data": flags.eval}), flags.run
+        )
     return str(flags.run)
 
 

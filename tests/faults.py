@@ -178,11 +178,17 @@ FAULTS = {
         "Sample(call, -advantage)",
         "test_rl_teaches_the_lab_policy_what_to_keep",
     ),
-    "a reused cache holds an idle row's slot": (
+    "a reused cache holds a token that was never read": (
         "backends/engine/engine.py",
-        "min(len(ids), request.max_tokens - 1)",
-        "len(ids)",
+        "replies[index].ids[:-1]])",
+        "replies[index].ids])",
         "test_appended_turns_run_only_their_new_tokens",
+    ),
+    "a draft is kept unchecked": (
+        "backends/engine/decode.py",
+        "stops[..., :-1] | (tokens[..., :-1] != drafts.tokens[..., 1:])",
+        "stops[..., :-1]",
+        "test_also_with_top_p_and_top_k",
     ),
     "surviving turns are trained again": (
         "algorithms/credit.py",

@@ -53,6 +53,15 @@ def test_decode_reads_no_tile_beyond_a_runs_length(kernel):
     assert np.isfinite(out).all()
 
 
+def test_the_gpus_decode_kernel_takes_more_queries_than_one_program_holds():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(2, 1, size, 16)).astype(np.float32) for size in (150, 128, 128))
+    length = np.array([70, 128], np.int32)
+    expected = cached.cached_attention(q, k, v, length, "dense")
+    for ours, right in zip(cached.cached_attention(q, k, v, length, "gpu", interpret=True), expected, strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-5)
+
+
 def test_the_dense_kernels_loops_have_known_lengths_and_its_memory_is_linear():
     def compiled(length):
         x = jax.ShapeDtypeStruct((length, 2, 16), jnp.float32)

@@ -14,7 +14,10 @@ from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.known import KNOWN
 from mmpo_jax.rollout.requests import GREEDY, Request, Sampling
+from mmpo_jax.runs.files import read_lines
+from mmpo_jax.training import train
 from tests import tiny
+from tests.training.test_train import training_rows, untimed
 
 STOP_IDS = range(5, 264, 50)
 POOL = Workload(groups=2, group_size=3, turns=1, shared=100, own=100, reply=40)  # one shape, so few programs
@@ -70,7 +73,9 @@ def compare(drafted, samplings=SAMPLINGS, seeds=range(2)):
             assert_same(drafted.respond(asked, sampling), expected)
             # The next turn reads the cache that this one left, where rejected drafts lie too.
             asked = [
-                Request(np.concatenate([r.prompt, r.ids, [7]]).astype(np.int32), 8, (*q.seed, 1), q.group, extends=q.seed)
+                Request(
+                    np.concatenate([r.prompt, r.ids, [7]]).astype(np.int32), 8, (*q.seed, 1), q.group, extends=q.seed
+                )
                 for q, r in zip(asked, expected, strict=True)
             ]
             assert_same(drafted.respond(asked, sampling), plain.respond(asked, sampling))
@@ -160,3 +165,21 @@ def test_equal_greedy_requests_take_one_row():
     assert together.decode_passes == 10
     assert_same(records[-3:], [together.respond([request], GREEDY)[0] for request in asked[-3:]])
     assert_same(records[:12], records[:1] * 12)
+
+
+@pytest.mark.slow
+def test_a_run_that_drafts_resumes_exactly_and_samples_what_a_plain_run_does(tmp_path):
+    def run(name, steps, draft_tokens):
+        config = tiny.smoke(steps=steps, rollout__draft_tokens=draft_tokens, rollout__temperature=0.1)
+        rows = untimed(training_rows(train(config, tmp_path / name)))
+        saved = [read_lines(path) for path in sorted((tmp_path / name).glob("trajectories/step_*"))]
+        return rows, [call["ids"] for episodes in saved for episode in episodes for call in episode["calls"]]
+
+    whole_rows, whole_ids = run("whole", 3, 3)
+    run("parts", 1, 3)
+    assert run("parts", 3, 3) == (whole_rows, whole_ids)
+    run("changed", 1, 3)
+    assert run("changed", 3, 0)[1] == whole_ids
+    plain_rows, plain_ids = run("plain", 3, 0)
+    assert plain_ids == whole_ids and whole_ids
+    assert sum(row["decode_passes"] for row in whole_rows) < sum(row["decode_passes"] for row in plain_rows)

@@ -70,6 +70,7 @@ def test_a_frozen_base_exists_once_in_both_phases():
     "config", ["hotpot", pytest.param("lab", marks=pytest.mark.slow), pytest.param("lookup", marks=pytest.mark.slow)]
 )
 def test_nothing_compiles_after_the_fifth_step_however_lengths_vary(config):
+    jax.clear_caches()  # or earlier tests' programs may crowd the process, which then drops these too
     trainer = Trainer(build(tiny.smoke(config, learner__row_tokens=512, algorithm__kl=0.0)))
     assert trainer.rl_step(5)[0]["seconds/compile"] > 0
     rows = []

@@ -130,8 +130,8 @@ def _forward(
     mesh = model.mesh
     heads = P(ROWS, "tensor")
     inputs = CACHED, BY_ROW, BY_ROW, BY_ROW, heads, heads, heads
-    attend_here = functools.partial(attend, model.kernel("cached"), width)
-    attend_here = jax.jit(on_each_shard(mesh, attend_here, inputs, (heads, CACHED), check=False))  # traced only once
+    on_shard = functools.partial(attend, model.kernel("cached"), width)
+    attend_here = jax.jit(on_each_shard(mesh, on_shard, inputs, (heads, CACHED), check=False))  # traced only once
     linear = _cpu_linear if model.platform == "cpu" else _linear
     rotation = architecture.rope.rotation(reading.position, architecture.head_width)
     shared_length = jnp.where(at.running.any(-1), at.shared_length, 0)

@@ -19,13 +19,14 @@ from mmpo_jax.models.sharding import row_shards
 AUTO = -1  # in place of a number of drafted tokens: draft where it pays
 NO_TOKEN = -1  # pads a prompt on the left
 _MOST_DRAFTS = 7
-# The chance that a drafted token is right, by how many tokens before it match. It decides the speed, and no result.
-_CHANCE = np.array([0.0, 0.1, 0.35, 0.55, 0.7, 0.8, 0.85, 0.88, 0.92], np.float32)
+# The chance that a drafted token is right, by how many tokens before it match: about what SmolLM2 gives on HotpotQA,
+# and less for one token, which also matches by accident. It decides the speed, and no result.
+_CHANCE = np.array([0.0, 0.15, 0.6, 0.72, 0.76, 0.8, 0.84, 0.87, 0.95], np.float32)
 _LONGEST_MATCH = len(_CHANCE) - 1
 # Up to this many lanes, an accelerator takes longer to read the weights than to multiply by them.
 _ROOFLINE_KNEE = {"bfloat16": 128, "float32": 32}
 _CPU_LANES = 8, 32  # in a CPU's passes that draft
-_CPU_PASS_COST = 10  # reading the weights takes a CPU as long as this many lanes do
+_CPU_PASS_COST = 14  # reading the weights takes a CPU as long as this many lanes do
 _CPU_LEAST_WEIGHTS = 10**7  # the passes of a smaller model are too cheap to repay compiling more programs
 _SWITCH_COST = 1.05  # another width needs a return to the host, so it must be this much better
 

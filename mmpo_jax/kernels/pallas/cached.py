@@ -12,6 +12,8 @@ from mmpo_jax.kernels.arrays import Array
 from mmpo_jax.kernels.cached import TILES, Partial, attend_once, join, nothing
 from mmpo_jax.kernels.pallas import gpu
 
+_GPU_QUERIES = 64  # the sums of more would not fit a program's registers
+
 
 def on_gpu(
     q: Annotated[Array, "NK Q D"],
@@ -20,10 +22,11 @@ def on_gpu(
     length: Annotated[Array, "P"],
     interpret: bool,
 ) -> Partial:
-    """A program for each piece, which loads tiles as far as its length."""
+    """A program for each piece and each `_GPU_QUERIES` of its queries, which loads tiles as far as its length."""
     pieces, slots, width = keys.shape
     count = q.shape[1]
-    padded = max(16, pl.next_power_of_2(count))  # as Triton's products need
+    together = min(max(16, pl.next_power_of_2(count)), _GPU_QUERIES)  # as Triton's products need
+    padded = pl.cdiv(count, together) * together
     tile = min(slots, TILES["gpu"])
     each = pieces // len(q)
 
@@ -36,21 +39,22 @@ def on_gpu(
 
             def add_tile(index: Array, so_far: Partial) -> Partial:
                 span = pl.ds(index * tile, tile)
-                visible = index * tile + lax.broadcasted_iota(jnp.int32, (padded, tile), 1) < length
+                visible = index * tile + lax.broadcasted_iota(jnp.int32, (together, tile), 1) < length
                 return join(so_far, attend_once(held, keys[span, :], values[span, :], visible))
 
             out[...], log_total[...] = lax.fori_loop(0, pl.cdiv(length, tile), add_tile, nothing(held))
 
-    def own(*shape: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, *shape), lambda piece: (piece, 0, 0))
+    def results(columns: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, together, columns), lambda piece, part: (piece, part, 0))
 
-    shared = pl.BlockSpec((None, padded, width), lambda piece: (lax.div(piece, each), 0, 0))
+    cached = pl.BlockSpec((None, slots, width), lambda piece, part: (piece, 0, 0))
+    queries = pl.BlockSpec((None, together, width), lambda piece, part: (lax.div(piece, each), part, 0))
     call = pl.pallas_call(
         kernel,
         _results(keys, padded),
-        grid=(pieces,),
-        in_specs=[pl.BlockSpec(), shared, own(slots, width), own(slots, width)],
-        out_specs=[own(padded, width), own(padded, 1)],
+        grid=(pieces, padded // together),
+        in_specs=[pl.BlockSpec(), queries, cached, cached],
+        out_specs=[results(width), results(1)],
         compiler_params=None if interpret else gpu.triton_params(),
         interpret=interpret,
         name="cached_attention",
