@@ -46,6 +46,7 @@ def uneven(model: str = workloads.MODEL, calls: int = 64, rows: int = 16) -> Res
         # Only the longest round's first wave runs twice, to compile; the whole round is a minute's work.
         warm = sorted(requests, key=lambda request: -request.max_tokens)[:1] + _unshared([2] * (2 * rows))
         engine.respond(warm, Sampling())
+        engine.compile_decode()
         started = time.perf_counter()
         tokens = sum(len(record.ids) for record in engine.respond(requests, Sampling()))
         result[name] = tokens / (time.perf_counter() - started)

@@ -49,6 +49,8 @@ def main() -> None:
     flags = parser.parse_args()
     if flags.steps < 0:
         parser.error("--steps cannot be negative")
+    if flags.only == "tunix" and workloads.WORKLOADS[flags.workload].lora_rank:
+        parser.error("Tunix is timed only with all weights")
     if flags.only == "ours":
         configure_process(flags.compile_cache)
         result = ours.time_steps(workloads.experiment(workloads.WORKLOADS[flags.workload]), flags.steps)

@@ -67,7 +67,7 @@ class Counter:
             self.counts["rows"] += running.size
             count += running
             running &= count < length
-        return caches, at._replace(count=count, running=running), Progress(passes=0, width=0)
+        return caches, at._replace(count=count, running=running), Progress(passes=0, width_index=0)
 
 
 def rounds(config: Config, rng: np.random.Generator) -> Iterator[list[Request]]:

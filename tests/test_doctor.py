@@ -8,6 +8,8 @@ import pytest
 from mmpo_jax import checkup, doctor
 from mmpo_jax.backends.engine import engine
 from mmpo_jax.checkup.trial import Trial
+from mmpo_jax.experiment import sizing
+from mmpo_jax.experiment.models import open_model
 from mmpo_jax.process import compiling
 from mmpo_jax.training.display import Display
 from tests import tiny
@@ -24,6 +26,21 @@ def test_it_writes_its_checks_with_no_network_data_or_retrieval_library(tmp_path
     assert checks["attention, dense, float32"]["gradient of k"] < 1e-5
     assert all(checks[name]["roofline_share"] > 0 for name in ("prefill", "decode", "update"))
     assert checks["memory"]["peak_bytes"] > 0 < checks["memory"]["planned_bytes"]
+
+
+def test_wrong_drafting_is_found(monkeypatch):
+    def forgetful(model, weights, caches, prompts, cursors, *, widths, **options):
+        if widths[0].drafts:
+            cursors = cursors._replace(shared_length=cursors.shared_length // 2)
+        return decode(model, weights, caches, prompts, cursors, widths=widths, **options)
+
+    config = tiny.smoke(rollout__draft_tokens=3)
+    trial = Trial(open_model(config), sizing.training_workload(config))
+    right = trial.drafting()
+    assert right.ok and right.figures["decode_passes"] < 24
+    decode = engine.decode
+    monkeypatch.setattr(engine, "decode", forgetful)
+    assert not trial.drafting().ok
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -35,10 +35,16 @@ def examine(config: Config, on_check: Callable[[Check], None] = lambda check: No
         **dict(_attention_checks(model)),
         "prefill": trial.prefill,
         "decode": trial.decode,
+        "drafting": trial.drafting,
         "update": trial.update,
         "sampler against trainer": trial.sampler_against_trainer,
         "memory": trial.memory,
     }
+    draft_tokens = config.rollout.draft_tokens
+    if draft_tokens == 0 or (
+        draft_tokens < 0 and model.platform == "cpu"
+    ):  # the tests cover a CPU, and it compiles slowly
+        del steps["drafting"]
     checks = []
     for step, run in steps.items():
         try:
@@ -78,6 +84,8 @@ def _advice(config: Config, model: Decoder, checks: Sequence[Check]) -> Iterator
         yield "Memory ran out. Set model.remat=true or lower learner.row_tokens; `plan` says what else would help."
     elif "sampler against trainer" in failed:
         yield "Do not train yet. Try model.attention=dense, then float32 with model.matmul_precision=highest."
+    if "drafting" in failed:
+        yield "Set rollout.draft_tokens=0."
     if any(name.startswith(("attention", "decode attention")) for name in failed):
         yield "Keep model.attention=auto, which passes over a fused kernel that fails."
     if model.mesh.size < jax.device_count() and model.platform != "cpu":

@@ -24,7 +24,7 @@ from mmpo_jax.planning import estimates
 from mmpo_jax.planning.hardware import GIB
 from mmpo_jax.process import compiling
 from mmpo_jax.rollout import CallRecord
-from mmpo_jax.rollout.requests import Request, Sampling
+from mmpo_jax.rollout.requests import GREEDY, Request, Sampling
 from mmpo_jax.training.learner import Learner
 from mmpo_jax.training.update import Objective, Optimizer
 from mmpo_jax.training.weights import engine_variables, has_exact_products, importance_cap, starting_weights
@@ -33,6 +33,7 @@ _Result = TypeVar("_Result")
 
 _TYPICAL_SHARE = 0.3  # of its budget, which a memory takes
 _MEASURABLE_SHARE = 0.1  # of a round; a smaller difference between two timings is noise
+_DRAFTED_REPLY = 24  # tokens
 _ADAPTER_SCALE = 1e-3  # of the adapters' second matrices, which start a run at zero
 # The mean gap between the sampler's and the trainer's log-probabilities. A wrong mask or position gives over 0.1.
 _EXACT_GAP, _ROUNDED_GAP = 1e-3, 5e-2
@@ -70,6 +71,21 @@ class Trial:
         check = self._timed("decode", both, tokens, self._decode_floor(records))
         return dataclasses.replace(check, detail=f"{check.detail}; too short to tell from prefill, which is included")
 
+    def drafting(self) -> Check:
+        """A group's greedy replies, in which random weights repeat themselves, with and without drafts."""
+        group = self.requests[: self.work.group_size]
+        requests = [dataclasses.replace(request, max_tokens=min(self.work.reply, _DRAFTED_REPLY)) for request in group]
+        engine = self._sampler(draft_tokens=0)
+        plain = engine.respond(requests, GREEDY)
+        plain_passes = max(len(record.ids) for record in plain)
+        engine = self._sampler(self.config.rollout.draft_tokens)
+        before = engine.decode_passes
+        drafted = engine.respond(requests, GREEDY)
+        passes = engine.decode_passes - before
+        gap = float(np.concatenate(list(map(_gaps, plain, drafted))).mean())
+        detail = f"{passes} passes in place of {plain_passes}, and log-probabilities that differ by {gap:.1e}"
+        return Check("drafting", gap <= self._largest_gap, detail, {"logprob_gap": gap, "decode_passes": passes})
+
     def update(self) -> Check:
         stats, timing = self._updated
         calls = [sample.call for group in self._groups for sample in group]
@@ -84,7 +100,7 @@ class Trial:
 
     def sampler_against_trainer(self) -> Check:
         gap = self._updated[0]["logprob_gap"]
-        most = _EXACT_GAP if has_exact_products(self.model) else _ROUNDED_GAP
+        most = self._largest_gap
         detail = f"their log-probabilities differ by {gap:.1e} on average, and may by {most:.0e}"
         return Check("sampler against trainer", bool(gap <= most), detail, {"logprob_gap": gap})
 
@@ -99,6 +115,10 @@ class Trial:
             detail = f"the process, with Python and the compiler, peaked at {peak / GIB:.2f} GiB"
         detail += f"; plan estimates {planned / GIB:.2f} for this trial's arrays"
         return Check("memory", True, detail, {"peak_bytes": peak, "planned_bytes": planned, "limit_bytes": limit})
+
+    @property
+    def _largest_gap(self) -> float:
+        return _EXACT_GAP if has_exact_products(self.model) else _ROUNDED_GAP
 
     @functools.cached_property
     def _roofline(self) -> Roofline:
@@ -116,12 +136,18 @@ class Trial:
         self._state = learner.start(trained)
         return learner
 
-    def _respond(self, requests: list[Request]) -> list[CallRecord]:
+    def _sampler(self, draft_tokens: int) -> Engine:
         if self._engine is None:
             variables = engine_variables(self.model, self._learner, self._state)
             self._engine = self.opened.engine(variables, self.work, training=True)
+        self._engine.draft_tokens = draft_tokens
+        return self._engine
+
+    def _respond(self, requests: list[Request]) -> list[CallRecord]:
+        """With no drafts, since the roofline counts a pass for each token."""
         rollout = self.config.rollout
-        return self._engine.respond(requests, Sampling(rollout.temperature, rollout.top_p, rollout.top_k))
+        sampling = Sampling(rollout.temperature, rollout.top_p, rollout.top_k)
+        return self._sampler(draft_tokens=0).respond(requests, sampling)
 
     @functools.cached_property
     def _first_tokens(self) -> tuple[list[CallRecord], _Timing]:
@@ -174,6 +200,16 @@ class Trial:
         if timing.compile_seconds >= 0.5:
             detail += f", after {timing.compile_seconds:.0f} s of compiling"
         return Check(name, True, detail, {"tokens": tokens, **timing._asdict(), "roofline_share": floor / seconds})
+
+
+def _gaps(first: CallRecord, second: CallRecord) -> list[float]:
+    """Between two replies' log-probabilities, up to and with the token at which rounding made them part."""
+    gaps = []
+    for index in range(min(len(first.ids), len(second.ids))):
+        gaps.append(abs(first.logprobs[index] - second.logprobs[index]))
+        if first.ids[index] != second.ids[index]:
+            break
+    return gaps
 
 
 def _time(function: Callable[[], _Result]) -> tuple[_Result, _Timing]:

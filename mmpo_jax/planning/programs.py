@@ -97,7 +97,7 @@ def programs(config: Config, model: Decoder, work: Workload, memory: float = 0) 
     rule = {"temperature": np.float32(1), "top_p": top_p, "top_k": config.rollout.top_k}
     limits = {"stop_ids": (0, 1), "max_passes": np.int32(1), "min_blocks": np.int32(1)}
     widths = drafting.widths(model, held.pool, config.rollout.draft_tokens)
-    widest = {"widths": widths, "width": widths.index(max(widths))}
+    widest = {"widths": widths, "width_index": widths.index(max(widths))}
     prompts = jax.ShapeDtypeStruct(empty_prompts(held.pool).shape, np.int32, sharding=on(mesh, ROWS))
     inputs = model, held.copy, held.caches, prompts, idle_cursors(held.pool)
     yield Program("decode", decode.decode, inputs, rule | limits | widest, sampling)

@@ -188,6 +188,8 @@ class Trainer:
         for first in range(0, len(problems), size):
             batch = problems[first : first + size]
             groups += self.experiment.play_heldout(engine, batch, first_group=first, before_round=before_round)
+        if config.steps > _ALL_COMPILED_BY:
+            engine.compile_decode(self._before_round)  # a later evaluation may draft at other widths
         summary = heldout.summarise([episode for (episode,) in groups], config.task.headline)
         if ":" in config.task.reward:  # a user's reward, which with no gold answers is the only measure
             summary.setdefault("eval/reward", self.experiment.credit.mean_reward(groups))

@@ -13,6 +13,7 @@ from mmpo_jax.backends.engine.drafting import NO_TOKEN, Width
 from mmpo_jax.backends.engine.engine import Engine
 from mmpo_jax.models import Decoder
 from mmpo_jax.models.known import KNOWN
+from mmpo_jax.process import compiling
 from mmpo_jax.rollout.requests import GREEDY, Request, Sampling
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.training import train
@@ -95,10 +96,10 @@ def test_also_with_top_p_and_top_k():
 def test_also_when_the_width_changes_in_mid_reply(mesh, monkeypatch):
     taken = set()
 
-    def spy(*arguments, width, **options):
-        result = decode(*arguments, width=width, **options)
+    def spy(*arguments, width_index, **options):
+        result = decode(*arguments, width_index=width_index, **options)
         if result[2].passes:
-            taken.add(width)
+            taken.add(width_index)
         return result
 
     def widths(model, shape, draft_tokens):
@@ -110,6 +111,18 @@ def test_also_when_the_width_changes_in_mid_reply(mesh, monkeypatch):
     monkeypatch.setattr(engine_module, "decode", lambda *a, **o: (spy if len(o["widths"]) > 1 else decode)(*a, **o))
     compare(drafted, seeds=[0])
     assert taken == {0, 1, 2}
+
+
+def test_every_width_is_compiled_ahead(monkeypatch):
+    monkeypatch.setattr(drafting, "widths", lambda *_: (Width(6, 0), Width(24, 3)))
+    jax.clear_caches()
+    drafted = engine(drafting.AUTO)
+    drafted.respond([Request(np.arange(9, dtype=np.int32), 1)], GREEDY)
+    with compiling.watch() as ahead:
+        drafted.compile_decode()
+    with compiling.watch() as later:
+        drafted.respond(requests(0), GREEDY)
+    assert (ahead.programs.count("decode"), later.programs.count("decode")) == (1, 0)
 
 
 def plain_proposal(context, drafts):
@@ -142,19 +155,28 @@ def test_lanes_of_stopped_rows_go_to_the_likeliest_drafts_of_any_block():
     assert sorted(zip(lanes.row.tolist(), lanes.offset.tolist(), strict=True)) == [(1, 0), (1, 1), (1, 2), (2, 0)]
 
 
-def test_by_default_a_cpu_drafts_only_where_it_pays():
-    model = Decoder(KNOWN["Qwen/Qwen2.5-0.5B-Instruct"], tiny.model()[0].mesh)
+def chosen_width(platform, rows, running, right):
+    model = Decoder(KNOWN["Qwen/Qwen2.5-0.5B-Instruct"], tiny.model()[0].mesh, "bfloat16", compiled_for=platform)
+    widths = drafting.widths(model, PoolShape(1, rows, 128, 128, 64), drafting.AUTO)
+    chance = np.zeros((1, rows, 8), np.float32)
+    chance[0, :running] = right ** np.arange(8)
+    return widths[drafting.fastest(drafting.speeds(chance, widths, drafting.pass_cost(model)), 0)]
 
-    def chosen(rows, running, right):
-        widths = drafting.widths(model, PoolShape(1, rows, 128, 128, 64), drafting.AUTO)
-        chance = np.zeros((1, rows, 8), np.float32)
-        chance[0, :running] = right ** np.arange(8)
-        return widths[drafting.fastest(drafting.speeds(chance, widths), 0)]
 
-    assert chosen(rows=1, running=1, right=0.1) == Width(1, 0)
-    assert chosen(rows=1, running=1, right=0.9).drafts
-    assert chosen(rows=64, running=64, right=0.9) == Width(64, 0)
-    assert chosen(rows=64, running=2, right=0.0).lanes <= 8
+@pytest.mark.parametrize(
+    ("platform", "rows", "running", "right", "expected"),
+    [
+        ("cpu", 1, 1, 0.1, Width(1, 0)),
+        ("cpu", 1, 1, 0.9, Width(8, 7)),
+        ("cpu", 64, 64, 0.9, Width(64, 0)),
+        ("cpu", 64, 2, 0.0, Width(8, 7)),
+        ("gpu", 64, 64, 0.0, Width(64, 0)),
+        ("gpu", 64, 64, 0.9, Width(128, 7)),
+        ("gpu", 128, 128, 0.9, Width(128, 0)),
+    ],
+)
+def test_the_default_drafts_only_where_it_pays(platform, rows, running, right, expected):
+    assert chosen_width(platform, rows, running, right) == expected
 
 
 def test_equal_greedy_requests_take_one_row():

@@ -137,7 +137,7 @@ def test_the_cache_is_updated_in_place_and_finished_blocks_give_way(monkeypatch)
 
     decode = engine_module.decode
     monkeypatch.setattr(engine_module, "decode", spy)
-    tiny.engine((), max_rows=2).respond([Request(np.arange(4, dtype=np.int32), n) for n in (30, 3, 3, 3)], GREEDY)
+    tiny.engine((), max_rows=2).respond([Request(np.arange(4, dtype=np.int32), n) for n in (30, 3, 3, 3)], Sampling())
     assert seen == [(True, 2)] * 3
 
 

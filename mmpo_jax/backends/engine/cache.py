@@ -129,13 +129,15 @@ def _attend_by_run(
     length: Annotated[Array, "M"],
 ) -> Partial:
     """Each lane's attention over its run. With no `layout`, the lanes are in the runs' order, as many for each."""
-    runs, kv_heads, _, width = keys.shape
+    runs, kv_heads, _, head_width = keys.shape
     if layout:
         size = runs * layout.columns
         place = jnp.where(layout.run == NOWHERE, size, layout.run * layout.columns + layout.column)
         queries = jnp.zeros_like(queries, shape=(size, *queries.shape[1:])).at[place].set(queries, mode="drop")
     columns = len(queries) // runs
-    by_run = queries.reshape(runs, columns, kv_heads, -1, width).swapaxes(1, 2).reshape(runs, kv_heads, -1, width)
+    by_run = (
+        queries.reshape(runs, columns, kv_heads, -1, head_width).swapaxes(1, 2).reshape(runs, kv_heads, -1, head_width)
+    )
 
     def to_lanes(array: Annotated[Array, "M K CG X"]) -> Annotated[Array, "N K G X"]:
         split = array.reshape(runs, kv_heads, columns, -1, array.shape[-1])
@@ -153,8 +155,8 @@ def _attend_within_pass(
     offset: Annotated[Array, "N"],
 ) -> Partial:
     """Each lane's attention over itself and the lanes before it in its row."""
-    count, kv_heads, group, width = queries.shape
+    count, kv_heads, group, head_width = queries.shape
     visible = (run[:, None] == run) & (offset[:, None] >= offset)
-    by_head = queries.swapaxes(0, 1).reshape(kv_heads, -1, width)
+    by_head = queries.swapaxes(0, 1).reshape(kv_heads, -1, head_width)
     attended = attend_once(by_head, k.swapaxes(0, 1), v.swapaxes(0, 1), jnp.repeat(visible, group, axis=0))
     return Partial(*(array.reshape(kv_heads, count, group, -1).swapaxes(0, 1) for array in attended))

@@ -27,7 +27,7 @@ from mmpo_jax.models.weights import Tree
 
 class Progress(NamedTuple):
     passes: Annotated[Any, ""]  # of the model
-    width: Annotated[Any, ""]  # the number of the width to go on with
+    width_index: Annotated[Any, ""]  # of the width to go on with
 
 
 class _Reading(NamedTuple):
@@ -48,7 +48,7 @@ class _Loop(NamedTuple):
 
 @functools.partial(
     jax.jit,
-    static_argnames=("model", "widths", "width", "stop_ids", "top_p", "top_k"),
+    static_argnames=("model", "widths", "width_index", "stop_ids", "top_p", "top_k"),
     donate_argnames="caches",
     # XLA's GPU compiler would join the weights of products that share an input, anew for every token.
     compiler_options={"xla_gpu_dot_merger_threshold_mb": 0},
@@ -62,7 +62,7 @@ def decode(
     cursors: Cursors,
     *,
     widths: tuple[Width, ...],
-    width: int,
+    width_index: int,
     stop_ids: tuple[int, ...],
     temperature: Annotated[Any, ""],
     top_p: float,
@@ -70,33 +70,35 @@ def decode(
     max_passes: Annotated[Any, ""],
     min_blocks: Annotated[Any, ""],
 ) -> tuple[list[LayerCache], Cursors, Progress]:
-    """Samples with passes of `widths[width]`, from `prompts` that are padded on the left.
+    """Samples with passes of `widths[width_index]`, from `prompts` that are padded on the left.
 
     It returns after `max_passes`, when every shard has fewer than `min_blocks` blocks running, or when another of
     the `widths` would be faster.
     """
     mesh = model.mesh
-    size = widths[width]
+    width = widths[width_index]
 
     def by_shard(function: Callable[..., Any], *arguments: Any) -> Any:
         return on_each_shard(mesh, function, (BY_ROW,) * len(arguments), BY_ROW, check=False)(*arguments)
 
     def look_ahead(passes: Array, caches: list[LayerCache], at: Cursors) -> _Loop:
         drafts = by_shard(functools.partial(_drafts, max(each.drafts for each in widths)), prompts, at)
-        best = jnp.int32(width)
+        best = jnp.int32(width_index)
         if len(widths) > 1:
-            speeds = by_shard(lambda chance: drafting.speeds(chance, widths)[None], drafts.chance)
-            best = drafting.fastest(speeds.sum(0), width)
+            speeds = by_shard(
+                lambda chance: drafting.speeds(chance, widths, drafting.pass_cost(model))[None], drafts.chance
+            )
+            best = drafting.fastest(speeds.sum(0), width_index)
         return _Loop(Progress(passes, best), caches, at, drafts)
 
     def unfinished(loop: _Loop) -> Array:
         running_blocks = loop.cursors.running.any(-1).reshape(row_shards(mesh), -1).sum(-1)
         wanted = (loop.progress.passes < max_passes) & (running_blocks.max() >= min_blocks)
-        return wanted & (loop.progress.width == width)
+        return wanted & (loop.progress.width_index == width_index)
 
     def one_pass(loop: _Loop) -> _Loop:
-        reading = by_shard(functools.partial(_reading, size), loop.cursors, loop.drafts)
-        logits, caches = _forward(model, weights, loop.caches, loop.cursors, size, reading)
+        reading = by_shard(functools.partial(_reading, width), loop.cursors, loop.drafts)
+        logits, caches = _forward(model, weights, loop.caches, loop.cursors, width, reading)
         rule = functools.partial(sample, top_p=top_p, top_k=top_k)
         sampled = on_each_shard(mesh, rule, (BY_ROW, BY_ROW, WHOLE), BY_ROW)(logits, reading.uniform, temperature)
         at = by_shard(functools.partial(_advance, stop_ids), loop.cursors, loop.drafts, reading.lanes, sampled)

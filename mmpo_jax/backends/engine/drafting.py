@@ -1,8 +1,8 @@
 """Drafted decoding with no second model: a reply is guessed to go on as its context did after the same last tokens.
 
 A pass of the model has a fixed number of lanes, and each lane reads one token. Every running row gets a lane for its
-next token. The lanes that are left, those of stopped rows too, go to the drafts that are likeliest to be right.
-The functions on arrays see one shard.
+next token. The lanes that are left, those of stopped rows too, go to the drafts that are likeliest to be right,
+up to a limit for each block. The functions on arrays see one shard.
 """
 
 from typing import Annotated, NamedTuple
@@ -19,14 +19,12 @@ from mmpo_jax.models.sharding import row_shards
 AUTO = -1  # in place of a number of drafted tokens: draft where it pays
 NO_TOKEN = -1  # pads a prompt on the left
 _MOST_DRAFTS = 7
-# The chance that a drafted token is right, by how many tokens before it match: about what SmolLM2 gives on HotpotQA,
-# and less for one token, which also matches by accident. It decides the speed, and no result.
+# The chance that a drafted token is right, by how many tokens before it match. It decides the speed, and no result.
+# These are about SmolLM2's on HotpotQA. That for one token is set lower, since in other text it matches by accident.
 _CHANCE = np.array([0.0, 0.15, 0.6, 0.72, 0.76, 0.8, 0.84, 0.87, 0.95], np.float32)
 _LONGEST_MATCH = len(_CHANCE) - 1
-# Up to this many lanes, an accelerator takes longer to read the weights than to multiply by them.
-_ROOFLINE_KNEE = {"bfloat16": 128, "float32": 32}
 _CPU_LANES = 8, 32  # in a CPU's passes that draft
-_CPU_PASS_COST = 14  # reading the weights takes a CPU as long as this many lanes do
+_CPU_PASS_COST = 14
 _CPU_LEAST_WEIGHTS = 10**7  # the passes of a smaller model are too cheap to repay compiling more programs
 _SWITCH_COST = 1.05  # another width needs a return to the host, so it must be this much better
 
@@ -38,7 +36,7 @@ class Width(NamedTuple):
     drafts: int  # the most for one row. With 0 the pass is plain: lane `i` is row `i`
 
     def block_lanes(self, blocks: int, rows: int) -> int:
-        """The most lanes that one of a shard's `blocks` may take."""
+        """The most lanes that one of a shard's `blocks` may take. Every block's attention computes that many."""
         return min(self.lanes, max(rows, self.drafts + 1, -(-self.lanes // blocks)))
 
 
@@ -64,14 +62,26 @@ def widths(model: Decoder, shape: PoolShape, draft_tokens: int) -> tuple[Width, 
     if draft_tokens != AUTO:
         drafts = min(draft_tokens, shape.reply - 1)
         return (Width(rows * (drafts + 1), drafts),)
+    plain = Width(rows, 0)
+    most = rows * (_MOST_DRAFTS + 1)
     if model.platform != "cpu":
-        lanes = min(_ROOFLINE_KNEE.get(model.dtype, rows), rows * (_MOST_DRAFTS + 1))
-        return (Width(max(rows, lanes), _MOST_DRAFTS),)
+        return plain, Width(min(_roofline_knee(model), most), _MOST_DRAFTS)
     architecture = model.architecture
     if 3 * architecture.layers * architecture.width * architecture.mlp_width < _CPU_LEAST_WEIGHTS:
-        return (Width(rows, 0),)
-    usable = [lanes for lanes in _CPU_LANES if lanes <= rows * (_MOST_DRAFTS + 1)]
-    return Width(rows, 0), *(Width(lanes, _MOST_DRAFTS) for lanes in usable)
+        return (plain,)
+    return plain, *(Width(lanes, _MOST_DRAFTS) for lanes in _CPU_LANES if lanes <= most)
+
+
+def pass_cost(model: Decoder) -> int:
+    """What a pass takes whatever its width, in units of what one more lane adds. An accelerator's is an estimate."""
+    if model.platform == "cpu":
+        return _CPU_PASS_COST
+    return 4 * _roofline_knee(model)
+
+
+def _roofline_knee(model: Decoder) -> int:
+    """Up to this many lanes, an accelerator takes longer to read the weights than to multiply by them."""
+    return 128 if model.dtype == "bfloat16" else 32
 
 
 def most_lanes(model: Decoder, rows: int, draft_tokens: int) -> int:
@@ -123,17 +133,17 @@ def assign_lanes(chance: Annotated[Array, "B R D+1"], width: Width) -> Lanes:
     return Lanes(block * rows + row, offset, column, lane_chance)
 
 
-def speeds(chance: Annotated[Array, "B R D+1"], choices: tuple[Width, ...]) -> Annotated[Array, "W"]:
-    """The tokens that each width is expected to yield for a CPU's time. It is -inf where a running row gets no lane."""
+def speeds(chance: Annotated[Array, "B R D+1"], choices: tuple[Width, ...], cost: int) -> Annotated[Array, "W"]:
+    """Each width's expected tokens over its time, given a `pass_cost`. It is -inf if a running row gets no lane."""
     running = (chance[..., 0] > 0).sum()
     by_width = []
     for width in choices:
-        speed = assign_lanes(chance, width).chance.sum() / (_CPU_PASS_COST + width.lanes)
+        speed = assign_lanes(chance, width).chance.sum() / (cost + width.lanes)
         by_width.append(jnp.where(running <= width.lanes, speed, -jnp.inf))
     return jnp.stack(by_width)
 
 
 def fastest(speed: Annotated[Array, "W"], present: int) -> Annotated[Array, ""]:
-    """The number of the width to go on with."""
+    """The index of the width to go on with."""
     best = speed.argmax().astype(jnp.int32)
     return jnp.where(speed[best] > _SWITCH_COST * speed[present], best, present)

@@ -80,6 +80,8 @@ class Engine(Policy):
             draft_tokens: how many tokens each row guesses ahead. 0 is none, and -1 drafts where it pays. Replies are
                 the same, to rounding.
         """
+        if draft_tokens < drafting.AUTO:
+            raise UserError(f"draft_tokens cannot be {draft_tokens}. Give a count, or -1 to draft where it pays.")
         self.model, self.variables, self.codec = model, variables, codec
         self.max_rows, self.row_tokens = max_rows, row_tokens
         self.context = context or model.architecture.max_positions
@@ -130,20 +132,27 @@ class Engine(Policy):
 
         `between` is called before each kind of program, and may raise to stop.
         """
-        if self._pool and self._shape:
+        if self._pool:
             between()
             sizes = self.row_tokens, self._longest_call
             compile_prefill(self.model, self._weights, self._pool, *sizes, extending=self._has_extended)
-            prompts = spread(self.model.mesh, empty_prompts(self._shape))
-            widths = drafting.widths(self.model, self._shape, self.draft_tokens)
-            for sampling, width in itertools.product(self._samplings, range(len(widths))):
-                between()
-                caches = self._pool.caches  # no row is running, so they come back as they are
-                caches[:], _, _ = self._decode(caches, prompts, idle_cursors(self._shape), sampling, widths, width)
+        self.compile_decode(between)
         for temperature in sorted(self._scored_temperatures):
             between()
             for rows in blank_batches(row_shards(self.model.mesh), self.row_tokens, self._longest_call):
                 self._score(rows, temperature)
+
+    def compile_decode(self, between: Callable[[], None] = lambda: None) -> None:
+        """The part of `compile_ahead` that compiles the decode loop, at every width that the last round could take."""
+        if not (self._pool and self._shape):
+            return
+        caches = self._pool.caches
+        prompts = spread(self.model.mesh, empty_prompts(self._shape))
+        widths = drafting.widths(self.model, self._shape, self.draft_tokens)
+        for sampling, index in itertools.product(self._samplings, range(len(widths))):
+            between()
+            # No row is running, so the caches come back as they are.
+            caches[:], _, _ = self._decode(caches, prompts, idle_cursors(self._shape), sampling, widths, index)
 
     @property
     def _longest_call(self) -> int:
@@ -173,13 +182,14 @@ class Engine(Policy):
         cursors = idle_cursors(shape)
         prompts = empty_prompts(shape)
         widths = drafting.widths(self.model, shape, self.draft_tokens)
-        width = 0
+        width_index = 0
+        switching = False  # whether the loop returned only to change its width
         seated: dict[int, Block] = {}
         last_seated: dict[int, Block] = {}
         replies: dict[int, _Sampled] = {}
         max_passes = _STOP_STRING_PASSES if any(request.stop for request in requests) else shape.own
         while waiting or seated:
-            free = _even_places(seated, shards, each)
+            free = [] if switching else _even_places(seated, shards, each)
             coming = [waiting.popleft() for _ in free[: len(waiting)]]
             if coming:
                 homes = [earlier.home(requests[i] for i in block.members) if earlier else None for block in coming]
@@ -204,18 +214,21 @@ class Engine(Policy):
                 earlier = None
             # A prefill costs a pass over the weights, so waiting blocks come in when an eighth of every shard is free.
             min_blocks = each - each // 8 if waiting else 1
+            checked = cursors.count
             caches, cursors, progress = self._decode(
-                caches, sent_prompts, cursors, sampling, widths, width, max_passes, min_blocks
+                caches, sent_prompts, cursors, sampling, widths, width_index, max_passes, min_blocks
             )
             self.decode_passes += int(progress.passes)
-            width = int(progress.width)
-            self._collect(requests, cursors, seated, replies)
+            switching = int(progress.width_index) != width_index
+            width_index = int(progress.width_index)
+            self._collect(requests, cursors, checked, seated, replies)
 
         seats: dict[int, Seat] = {}
         for place, block in last_seated.items():
             shard, own_place = divmod(place, each)
             for row, index in enumerate(block.members):
-                cached = np.concatenate([requests[index].prompt, replies[index].ids[:-1]])  # the last is never read
+                # The last sampled token is never fed to the model.
+                cached = np.concatenate([requests[index].prompt, replies[index].ids[:-1]])
                 seats[index] = Seat(shard, own_place, own_place * shape.rows + row, block.shared, cached)
         self._pool, self._shape = Pool(caches, {}), shape
         if sampling not in self._samplings:
@@ -229,7 +242,7 @@ class Engine(Policy):
         cursors: Cursors,
         sampling: Sampling,
         widths: tuple[drafting.Width, ...],
-        width: int,
+        width_index: int,
         max_passes: int = 1,
         min_blocks: int = 1,
     ) -> tuple[list[LayerCache], Cursors, Progress]:
@@ -241,7 +254,7 @@ class Engine(Policy):
             prompts,
             cursors,
             widths=widths,
-            width=width,
+            width_index=width_index,
             stop_ids=tuple(sorted(self.codec.stop_ids)),
             temperature=np.float32(sampling.temperature),
             top_p=sampling.top_p,
@@ -263,16 +276,24 @@ class Engine(Policy):
         return empty_cache(self.model, shape), None
 
     def _collect(
-        self, requests: Sequence[Request], cursors: Cursors, seated: dict[int, Block], replies: dict[int, _Sampled]
+        self,
+        requests: Sequence[Request],
+        cursors: Cursors,
+        checked: Annotated[HostArray, "B R"],
+        seated: dict[int, Block],
+        replies: dict[int, _Sampled],
     ) -> None:
-        """Adds the replies that have ended, and frees the blocks that have no other."""
+        """Adds the replies that have ended, and frees the blocks that have no other.
+
+        The first `checked` tokens of each row are known to complete no stop string.
+        """
         for place, block in list(seated.items()):
             for row, index in enumerate(block.members):
                 if index in replies:
                     continue
                 seat = place, row
                 ids = cursors.ids[seat][: cursors.count[seat]]
-                cut = self._stop_string_end(ids, requests[index].stop)
+                cut = self._stop_string_end(ids, checked[seat], requests[index].stop)
                 if cut or not cursors.running[seat]:
                     kept = slice(cut or len(ids))
                     entropy = float(cursors.entropies[seat][kept].mean())
@@ -288,14 +309,14 @@ class Engine(Policy):
             for request, one, text in zip(requests, sampled, texts, strict=True)
         ]
 
-    def _stop_string_end(self, ids: Annotated[HostArray, "L"], stops: Sequence[str]) -> int | None:
+    def _stop_string_end(self, ids: Annotated[HostArray, "L"], checked: int, stops: Sequence[str]) -> int | None:
         def completes(length: int) -> bool:
             text = self.codec.decode(ids[:length])
             return any(stop in text for stop in stops)
 
         if not stops or not completes(len(ids)):
             return None
-        return bisect.bisect_left(range(len(ids)), True, lo=1, key=completes)
+        return next(filter(completes, range(checked + 1, len(ids))), len(ids))
 
     def _choose(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
         """Draws among the choices by the probability of writing each and then stopping."""
