@@ -3,7 +3,7 @@
 example: python -m benchmarks.drafting rollouts --train=train.jsonl --eval=dev.jsonl
 
 The model is SmolLM2-135M after the default preset's SFT on those HotpotQA files, which is kept in --run. The settings
-take turns, since a machine's speed drifts, and the first round, which compiles, is reported apart.
+take turns, since a machine's speed drifts, and the first round is not counted. Compiling is timed apart.
 
   rollouts     RL's rollouts of training questions, with replies of their natural lengths
   ask          `ask` over 20,000 tokens of held-out paragraphs, and its calls through transformers' `generate`
@@ -27,6 +27,7 @@ from mmpo_jax.config import load_config
 from mmpo_jax.data import read_qa
 from mmpo_jax.evaluation import ask
 from mmpo_jax.experiment.models import open_model
+from mmpo_jax.process import compiling
 from mmpo_jax.rollout import CallRecord, Request, Sampling
 from mmpo_jax.runs import checkpoints, model_config
 from mmpo_jax.training import Trainer, export, train
@@ -64,13 +65,15 @@ def taped() -> Iterator[Tape]:
 def alternate(run: Callable[[int, int], object], settings: Sequence[int], rounds: int) -> Result:
     """Calls `run(draft_tokens, round)` for each setting in turn. Replies are compared with the first setting's."""
     seconds: dict[int, list[float]] = {setting: [] for setting in settings}
+    compile_seconds = dict.fromkeys(settings, 0.0)
     tapes: dict[int, list[Tape]] = {setting: [] for setting in settings}
     for number in range(rounds + 1):
         for setting in settings:
             started = time.perf_counter()
-            with taped() as tape:
+            with taped() as tape, compiling.watch() as compiles:
                 run(setting, number)
-            seconds[setting].append(time.perf_counter() - started)
+            seconds[setting].append(time.perf_counter() - started - compiles.seconds)
+            compile_seconds[setting] += compiles.seconds
             tapes[setting].append(tape)
 
     def replies(setting: int) -> list[list[int]]:
@@ -78,9 +81,9 @@ def alternate(run: Callable[[int, int], object], settings: Sequence[int], rounds
 
     result = {}
     for setting in settings:
-        first, *steady = seconds[setting]
+        steady = seconds[setting][1:]
         result[f"draft_tokens={setting}"] = {
-            "first_seconds": first,
+            "compile_seconds": compile_seconds[setting],
             "seconds": steady,
             "speedup": statistics.median(a / b for a, b in zip(seconds[settings[0]][1:], steady, strict=True)),
             "passes": [tape.passes for tape in tapes[setting]],
