@@ -108,9 +108,11 @@ def test_a_diagnostic_changes_no_update():
         return untimed([trainer.rl_step(step)[0] for step in (1, 2)])
 
     logged = rows(algorithm__diagnostics="belief_entropy")
-    for row in logged:
+    plain = rows()
+    for row, without in zip(logged, plain, strict=True):
         assert row.pop("signal/belief_entropy") == row.pop("belief_entropy") > 0
-    assert logged == rows()
+        assert row.pop("decode_passes") > without.pop("decode_passes")  # the probe's own
+    assert logged == plain
 
 
 def test_logprobs_equal_those_of_separate_sequences():
