@@ -41,9 +41,9 @@ def examine(config: Config, on_check: Callable[[Check], None] = lambda check: No
         "memory": trial.memory,
     }
     draft_tokens = config.rollout.draft_tokens
-    if draft_tokens == 0 or (
-        draft_tokens < 0 and model.platform == "cpu"
-    ):  # the tests cover a CPU, and it compiles slowly
+    # On a CPU the tests cover drafting, and compiling it would lengthen the wait.
+    is_cpu_default = draft_tokens < 0 and model.platform == "cpu"
+    if draft_tokens == 0 or is_cpu_default:
         del steps["drafting"]
     checks = []
     for step, run in steps.items():
