@@ -13,7 +13,8 @@ from mmpo_jax.config import Config, from_preset
 
 
 def get_config(preset: str = "default") -> Config:
-    return from_preset("lookup", preset, {"default": _default, "consolidate": _consolidate, "smoke": _smoke})
+    presets = {"default": _default, "uneven": _uneven, "consolidate": _consolidate, "words": _words, "smoke": _smoke}
+    return from_preset("lookup", preset, presets)
 
 
 def _default(config: Config) -> None:
@@ -27,6 +28,31 @@ def _default(config: Config) -> None:
     config.learner.update(learning_rate=3e-4, warmup_steps=5, row_tokens=1024)
     config.warm_start.update(steps=800, problems=8, learning_rate=3e-3)
     config.eval.update(every=20, problems=256, temperature=1.0, methods=("agent",))
+
+
+def _uneven(config: Config) -> None:
+    _default(config)
+    config.update(steps=160)
+    # Three of five pages are long, and the context holds one of those. The turns leave room for two prunes.
+    config.task.update(chunk_tokens=72, options={"misses": 1, "short_pages": 2, "care": 1.0})
+    config.agent.update(memory_tokens=24, max_turns=8, prune_every=2, prune_chance=0.4)
+    config.warm_start.update(steps=1200, within_limits=False)
+    # Partial credit or a penalty for breaking a limit would pay for giving up early, with a guess.
+    config.task.update(reward="success")
+    config.agent.update(limit_penalty=0.0)
+
+
+def _words(config: Config) -> None:
+    _default(config)
+    config.update(steps=0, checkpoint_every=20)
+    config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
+    config.task.update(headline="mean_em", chunk_tokens=2, options={"wording": "words", "fewest": 1, "care": 1.0})
+    config.agent.update(name="consolidate", calls="brackets", memory_tokens=128, system_prompt="Search.")
+    config.agent.update(observation_prompt="{observation}")
+    config.algorithm.update(name="grpo", problems=4, probe_tokens=2)
+    config.learner.update(learning_rate=1e-4, warmup_steps=2, row_tokens=512)
+    config.warm_start.update(steps=60, problems=3, learning_rate=2e-3)
+    config.eval.update(every=0, problems=32, temperature=0.0, lengths=(4, 8, 16))
 
 
 def _consolidate(config: Config) -> None:

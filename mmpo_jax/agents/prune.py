@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from mmpo_jax.agents.acting import ASSUMED_TURNS, Actor, Visit
 from mmpo_jax.agents.context import Context
 from mmpo_jax.agents.prune_baselines import choose_baseline
@@ -39,6 +41,7 @@ class Prune(Actor):
         "agent.memory_prompt",
         "agent.pruning",
         "agent.prune_every",
+        "agent.prune_chance",
         "agent.live_tokens",
         "agent.limit_penalty",
     )
@@ -137,13 +140,14 @@ class Prune(Actor):
         """The replies of the mission's teacher, for SFT, or None if it has no teacher.
 
         With learned or scheduled pruning, its notes replace all records after every `agent.prune_every` actions.
+        With `agent.prune_chance`, the times of learned pruning are random, which shows how to prune but not when.
         """
-        summarises = self._learned or self._baseline.asks_for_summaries
+        rng = np.random.default_rng(list(f"{mission.id} {mission.question}".encode()))
         replies: list[Content] = []
         probe_replies: list[str] = []
         oldest = 1  # the id of the oldest record left
         for number, (notes, action) in enumerate(mission.teacher()):
-            if summarises and number > 0 and number % self.options.prune_every == 0:
+            if number > 0 and self._teacher_prunes(number, rng):
                 ids = [str(turn) for turn in range(oldest, len(replies) + 1)]
                 fitted = self.fitted(notes, without=self._summary("", ids))
                 replies.append(self._summary(fitted, ids))
@@ -151,6 +155,12 @@ class Prune(Actor):
                 oldest = len(replies)
             replies.append(self.syntax.spell(action))
         return Demonstration(replies, probe_replies) if replies else None
+
+    def _teacher_prunes(self, actions: int, rng: np.random.Generator) -> bool:
+        if self._learned and self.options.prune_chance:
+            return rng.random() < self.options.prune_chance
+        summarises = self._learned or self._baseline.asks_for_summaries
+        return summarises and actions % self.options.prune_every == 0
 
     def _summary(self, notes: str, ids: list[str]) -> Content:
         """The reply that replaces the records `ids` with `notes`."""

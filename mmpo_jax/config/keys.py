@@ -31,6 +31,7 @@ class Range(NamedTuple):
 _AT_LEAST_0 = Range("at least 0", lambda x: x >= 0)
 _ABOVE_0 = Range("above 0", lambda x: x > 0)
 _SHARE = Range("above 0 and at most 1", lambda x: 0 < x <= 1)
+_CHANCE = Range("from 0 to 1", lambda x: 0 <= x <= 1)
 _FACTOR = Range("above 1, or 0 for none", lambda x: x > 1 or x == 0)
 _AXIS = Range("above 0, or -1 for all remaining devices", lambda x: x > 0 or x == -1)
 _GROUP = Range("at least 2, since a rollout is judged against the others of its group", lambda x: x >= 2)
@@ -221,6 +222,9 @@ KEYS = {
         "learned", "MemAct, or a baseline", SCORED | OWN, choices=("learned", "none", "window", "scheduled")
     ),
     "agent.prune_every": Key(5, "turns between the schedule's or the teacher's prunes", SCORED | OWN, _ABOVE_0),
+    "agent.prune_chance": Key(
+        0.0, "if above 0, the teacher of learned pruning prunes after an action with this probability", OWN, _CHANCE
+    ),
     "agent.live_tokens": Key(20_000, "the longest prompt of `prune`; 0 for no limit", SCORED | OWN),
     "agent.limit_penalty": Key(0.1, "what breaking a limit takes off the reward of `prune`", SCORED | OWN),
     "agent.options": Key({}, "the agent's own keys", SCORED | OWN),
@@ -326,6 +330,9 @@ KEYS = {
     "warm_start.steps": Key(0, "steps of supervised fine-tuning (SFT) before RL", TRAINER),
     "warm_start.problems": Key(8, "demonstrations or transcripts in each", TRAINER, _ABOVE_0),
     "warm_start.length": Key(0, "their length, in the unit of `eval.lengths`; 0 for the task's own", TRAINER),
+    "warm_start.within_limits": Key(
+        True, "whether demonstrations are held to `agent.live_tokens` and `agent.max_turns`", TRAINER
+    ),
     "warm_start.learning_rate": Key(1e-5, "constant for half of the steps, then falling linearly", TRAINER),
     "warm_start.transcripts": Key(
         "", "[a file of chats](data.md#transcripts) to learn in place of demonstrations", TRAINER

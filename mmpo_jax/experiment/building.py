@@ -1,6 +1,7 @@
 """Builds everything that training needs, and refuses what cannot work before any weight is read."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from mmpo_jax.errors import UserError, suggest
 from mmpo_jax.experiment import registry
 from mmpo_jax.experiment.models import refuse_endpoint
 from mmpo_jax.experiment.problems import heldout_problems
-from mmpo_jax.experiment.setup import Setup, prepare
+from mmpo_jax.experiment.setup import Setup, make_agent, prepare
 from mmpo_jax.process import memory
 from mmpo_jax.rollout import Agent, Episode, Problem
 from mmpo_jax.runs.files import as_json_data
@@ -38,6 +39,13 @@ class Experiment(Setup):
     @property
     def sft_task(self) -> Task:
         return self.other_lengths.get(self.config.warm_start.length, self.task)
+
+    @functools.cached_property
+    def sft_agent(self) -> Agent:
+        """The agent that plays the demonstrations."""
+        if self.config.warm_start.within_limits:
+            return self.agent
+        return make_agent(overridden(self.config, {"agent.live_tokens": 0, "agent.max_turns": 0}), self.opened)
 
     def rl_task(self, step: int) -> Task:
         """The task at the curriculum's length for a step, which counts from 1."""

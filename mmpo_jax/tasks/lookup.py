@@ -1,16 +1,24 @@
-"""A search task for a tiny model, whose pages fill a context that is never pruned.
+"""A generated search task, whose pages fill a context that is never pruned.
 
 Each key (a-t) has a code (0-7), drawn anew for each problem. The question `cfa?` asks for the codes of three keys, as
-in `3;5;1`. Searching for a key gives a page of dots, among which stands its fact, such as `c3`.
+in `3;5;1`. Searching for a key gives a page of `task.chunk_tokens` dots, among which stands its fact, such as `c3`.
+The scores are those of `multi_qa`.
 
-A page has `task.chunk_tokens` characters, and the scores are those of `multi_qa`. After each page the teacher notes
-its code with the probability `task.options.care`, and otherwise a dash. `task.options.held_out` is `validation` or
-`test`.
+Keys under `task.options`:
+
+- `wording`: `letters` as above, for a tiny model, or `words` for a pretrained one. Then the keys are things, each code
+  is another person's name, and a fact reads `The drum is with Anna.`
+- `misses`: for so many keys, the first search gives a page with no fact, and the second finds it.
+- `short_pages`: so many of a problem's pages are as short as a fact. Which ones is drawn anew.
+- `fewest`: a training problem has from so many to `task.objectives` keys; 0 for always the latter.
+- `care`: the probability that the teacher notes a page's code. Otherwise it notes a dash.
+- `held_out`: `validation` or `test`.
 """
 
+import collections
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +33,48 @@ from mmpo_jax.tasks.objectives import Objectives, Search, answer, count_objectiv
 
 KEYS = "abcdefghijklmnopqrst"
 CODES = "01234567"
+_THINGS = "apple bell book box cake coat cup drum flag hat key lamp map net pen ring rope seed tent watch"
+_NAMES = (
+    "Adam Alice Anna Ben Carl Dan David Emma Eric Frank Grace Henry Jack Jane Kate Leo Lily Mark Mary Max Paul Peter "
+    "Rose Ruth Sam Sarah Tim Tom"
+)
 _SIZES = {"train": 100_000, "eval": 10_000}
-_OPTIONS: dict[str, Sequence[Any]] = {"held_out": ("validation", "test"), "care": (0.5,)}
+_OPTIONS: dict[str, Sequence[Any]] = {
+    "held_out": ("validation", "test"),
+    "care": (0.5,),
+    "wording": ("letters", "words"),
+    "misses": (0,),
+    "short_pages": (0,),
+    "fewest": (0,),
+}
+
+
+class _Wording(NamedTuple):
+    keys: Sequence[str]
+    codes: Sequence[str]
+    codes_repeat: bool  # within a problem
+    question: str
+    fact: str
+    note: str
+    comma: str  # between the keys of a question, and between notes
+    semicolon: str  # between the codes of an answer
+
+
+_WORDINGS = {
+    "letters": _Wording(
+        KEYS, CODES, codes_repeat=True, question="{}?", fact="{}{}", note="{}{}", comma="", semicolon=";"
+    ),
+    "words": _Wording(
+        _THINGS.split(),
+        _NAMES.split(),
+        codes_repeat=False,
+        question="Who has each of these: {}?",
+        fact="The {} is with {}.",
+        note="{}: {}",
+        comma=", ",
+        semicolon="; ",
+    ),
+}
 
 
 class Lookup(Task):
@@ -35,7 +83,8 @@ class Lookup(Task):
 
     def __init__(self, config: Config, codec: Codec) -> None:
         self._options = read_options("task.options", config.task.options, _OPTIONS)
-        self._count = count_objectives(config, len(KEYS))
+        self._wording = _WORDINGS[self._options["wording"]]
+        self._count = count_objectives(config, len(self._wording.keys))
         self._page_tokens = config.task.chunk_tokens
         if config.task.train_data or config.task.eval_data:
             raise UserError(
@@ -43,6 +92,9 @@ class Lookup(Task):
             )
         if self._page_tokens < 2 or not 0 <= self._options["care"] <= 1:
             raise UserError("The lookup task needs a task.chunk_tokens of at least 2, and a care from 0 to 1.")
+        for name in ("misses", "short_pages", "fewest"):
+            if self._options[name] < 0:
+                raise UserError(f"task.options.{name} is {self._options[name]}. Make it 0 or more.")
 
     def size(self, split: str) -> int:
         return _SIZES[split]
@@ -50,17 +102,23 @@ class Lookup(Task):
     def problem(self, split: str, index: int, rng: np.random.Generator) -> Objectives:
         name = self._name(split)
         rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
-        codes = {KEYS[key]: CODES[rng.integers(len(CODES))] for key in rng.permutation(len(KEYS))[: self._count]}
-        pages = {key: self._page(key + code, rng) for key, code in codes.items()}
-        careful = (rng.random(self._count) < self._options["care"]).tolist()
+        count = self._count
+        if split == "train" and 0 < self._options["fewest"] < count:
+            count = int(rng.integers(self._options["fewest"], count + 1))
+        codes = self._codes(count, rng)
+        facts = {key: self._wording.fact.format(key, code) for key, code in codes.items()}
+        pages = {key: [self._page(fact, rng)] for key, fact in facts.items()}
+        careful = rng.random(count) < self._options["care"]
+        noted = {key: code if care else "-" for (key, code), care in zip(codes.items(), careful, strict=True)}
+        self._make_uneven(pages, rng)
         return Objectives(
             id=f"{name}-{index}",
-            question="".join(pages) + "?",
-            answers=(";".join(codes.values()),),
+            question=self._wording.question.format(self._wording.comma.join(codes)),
+            answers=(self._wording.semicolon.join(codes.values()),),
             golds=tuple((code,) for code in codes.values()),
-            environment=functools.partial(Search, lambda key: pages.get(key, "." * self._page_tokens)),
-            turns=self._count + 1,
-            teacher=lambda: list(_teach(codes, careful)),
+            environment=functools.partial(_library, pages, "." * self._page_tokens),
+            turns=sum(map(len, pages.values())) + 1,
+            teacher=lambda: list(_teach(noted, pages, self._wording)),
         )
 
     def score(self, episode: Episode) -> Mapping[str, float]:
@@ -73,14 +131,45 @@ class Lookup(Task):
     def _name(self, split: str) -> str:
         return split if split == "train" else self._options["held_out"]
 
+    def _codes(self, count: int, rng: np.random.Generator) -> dict[str, str]:
+        wording = self._wording
+        keys = [wording.keys[key] for key in rng.permutation(len(wording.keys))[:count]]
+        if wording.codes_repeat:
+            return {key: wording.codes[rng.integers(len(wording.codes))] for key in keys}
+        return {key: wording.codes[code] for key, code in zip(keys, rng.permutation(len(wording.codes)), strict=False)}
+
     def _page(self, fact: str, rng: np.random.Generator) -> str:
-        return ("." * int(rng.integers(self._page_tokens - 1)) + fact).ljust(self._page_tokens, ".")
+        dots = max(0, self._page_tokens - len(fact))
+        return ("." * int(rng.integers(dots + 1)) + fact).ljust(self._page_tokens, ".")
+
+    def _make_uneven(self, pages: dict[str, list[str]], rng: np.random.Generator) -> None:
+        """Puts an empty page before some keys' own, and then shortens some pages of either kind."""
+        for key in rng.permutation(list(pages))[: self._options["misses"]]:
+            pages[key].insert(0, "." * self._page_tokens)
+        places = [(own, number) for own in pages.values() for number in range(len(own))]
+        for place in rng.permutation(len(places))[: self._options["short_pages"]]:
+            own, number = places[place]
+            own[number] = own[number].strip(".") or ".."
 
 
-def _teach(codes: Mapping[str, str], careful: Sequence[bool]) -> Iterator[Move]:
-    """A flawed teacher. Where it is not `careful`, it notes that it read a page but not the code on it."""
-    notes = ""
-    for (key, code), care in zip(codes.items(), careful, strict=True):
-        yield Move(notes, search(key))
-        notes += key + (code if care else "-")
-    yield Move(notes, answer(";".join(notes[1::2])))
+def _library(pages: Mapping[str, Sequence[str]], empty_page: str) -> Search:
+    """One episode's search. A key gives its pages in turn, and from then on its last."""
+    searches: collections.Counter[str] = collections.Counter()
+
+    def find(key: str) -> str:
+        own = pages.get(key, [empty_page])
+        page = own[min(searches[key], len(own) - 1)]
+        searches[key] += 1
+        return page
+
+    return Search(find)
+
+
+def _teach(noted: Mapping[str, str], pages: Mapping[str, Sequence[str]], wording: _Wording) -> Iterator[Move]:
+    """Searches until it finds each key, and answers with what it `noted`, which may be a dash for a code."""
+    notes: list[str] = []
+    for key, code in noted.items():
+        for _ in pages[key]:
+            yield Move(wording.comma.join(notes), search(key))
+        notes.append(wording.note.format(key, code))
+    yield Move(wording.comma.join(notes), answer(wording.semicolon.join(noted.values())))

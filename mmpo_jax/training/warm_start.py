@@ -11,6 +11,7 @@ actions. With the `direct` anchor both learn the true answer as the probe's repl
 which can make belief entropy useless: a reply that only repeats the memory is always sure.
 Demonstrations are rolled out through the agent, so they are cut as rollouts are. One that breaks a limit gives way to
 another, one whose environment fails is lost, and both count in `warm_start/failed_demonstrations`.
+Keeping only those within the limits teaches how to stay within them. `warm_start.within_limits=False` leaves that to RL.
 """
 
 import dataclasses
@@ -94,7 +95,8 @@ class Teacher:
         replies = {group: shown.replies for group, (_, shown) in enumerate(batch)}
         script = Script(replies, experiment.codec, experiment.context)
         seconds = experiment.config.rollout.act_seconds
-        groups = run_episodes(experiment.agent, [problem for problem, _ in batch], script, GREEDY, act_seconds=seconds)
+        problems = [problem for problem, _ in batch]
+        groups = run_episodes(experiment.sft_agent, problems, script, GREEDY, act_seconds=seconds)
         return [episode for (episode,) in groups]
 
     def _probe_calls(self, episode: Episode, demonstration: Demonstration) -> Iterator[CallRecord]:
