@@ -8,7 +8,7 @@ import numpy as np
 
 from mmpo_jax.config import Config
 from mmpo_jax.data import read_conversations
-from mmpo_jax.data.dialogues import Conversation, Question
+from mmpo_jax.data.dialogues import Conversation, Question, Session
 from mmpo_jax.data.questions import choose_asked
 from mmpo_jax.errors import UserError
 from mmpo_jax.tasks.supersede.stories import NONE, Difficulty, tell
@@ -30,13 +30,14 @@ class Splits(NamedTuple):
     generated: bool
 
 
-def split_questions(config: Config, kind: str, most: int) -> Splits:
+def split_questions(config: Config, kind: str, most: int, apart: int = 0) -> Splits:
     """Splits the questions. A held-out one is never trained on, even if the training file repeats it.
 
     Args:
         config: Names the files. The first `eval.problems` questions of a fixed shuffle are held out.
         kind: The kind of question to keep.
         most: The number of conversations to use from the start of each file, or 0 for all.
+        apart: If above 0, held-out questions come from the last so many conversations, which are never trained on.
     """
     if most < 0:
         raise UserError(f"task.options.conversations is {most}. Make it at least 1, or 0 for all.")
@@ -52,12 +53,25 @@ def split_questions(config: Config, kind: str, most: int) -> Splits:
             every = [Asking(f"{split}-{numbers[id(own)]}", own, question) for own, question in asked.questions]
             shuffled[split] = [every[index] for index in np.random.default_rng(0).permutation(len(every))]
         inputs[f"task.{split}_data"] = asked.describe()
-    heldout = shuffled["eval"][: config.eval.problems]
-    candidates = shuffled.get("train", shuffled["eval"][config.eval.problems :])
+    kept_apart = _last_conversations(shuffled["eval"], apart)
+    heldout = [one for one in shuffled["eval"] if one.user in kept_apart or not apart][: config.eval.problems]
+    candidates = shuffled.get("train", shuffled["eval"])
+    candidates = [one for one in candidates if one.conversation.sessions not in kept_apart.values()]
     taken = {(one.question.question, one.conversation.sessions) for one in heldout}
     train = [one for one in candidates if (one.question.question, one.conversation.sessions) not in taken]
     order = np.random.default_rng(config.seed).permutation(len(train))
     return Splits([train[index] for index in order], heldout, inputs, generated=not paths["eval"])
+
+
+def _last_conversations(asked: Sequence[Asking], count: int) -> dict[str, Sequence[Session]]:
+    """The sessions of the file's last `count` conversations, by their keys."""
+    sessions = {one.user: one.conversation.sessions for one in asked}
+    if not 0 <= count <= len(sessions):
+        raise UserError(
+            f"task.options.held_out_conversations is {count}, and {len(sessions)} are in use. "
+            "Make it from 0 to that, or raise task.options.conversations."
+        )
+    return {f"eval-{number}": sessions[f"eval-{number}"] for number in range(len(sessions) - count, len(sessions))}
 
 
 def _with_questions(conversations: Sequence[Conversation]) -> Sequence[Conversation]:

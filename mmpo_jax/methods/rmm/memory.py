@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from mmpo_jax.backends import Policy
 from mmpo_jax.backends.direct import Chat, FunctionBackend, replies
 from mmpo_jax.backends.endpoint import raise_outages
 from mmpo_jax.banks import Bank, Entry, Recall, Reranker, Reranking
@@ -17,6 +18,7 @@ from mmpo_jax.config import Config
 from mmpo_jax.config.loading import read_options
 from mmpo_jax.data.dialogues import Session, Utterance
 from mmpo_jax.errors import UserError
+from mmpo_jax.methods.rmm.attribution import Exchange, likely_sources
 from mmpo_jax.methods.rmm.reflection import Asker, Reflecting, Said, Topic, echoes_example, read_place, read_topics
 from mmpo_jax.rollout import Call, Message, Reply
 from mmpo_jax.rollout.requests import Backend, Sampling
@@ -40,14 +42,25 @@ class _Note(NamedTuple):
 
 
 def read_settings(config: Config) -> tuple[Reflecting, Reranking]:
-    known = {**vars(Reranking()), "baseline": "mean", "covers": Reflecting.covers, "merges": Reflecting.merges}
+    known = {**vars(Reranking()), "baseline": "mean"}
+    known |= {name: getattr(Reflecting, name) for name in ("covers", "merges", "attribution", "margin")}
     options = read_options("agent.options", config.agent.options, {key: (value,) for key, value in known.items()})
     reflecting = Reflecting.from_config(config, options.pop("covers"), options.pop("merges"))
+    reflecting = dataclasses.replace(reflecting, attribution=options.pop("attribution"), margin=options.pop("margin"))
     try:
         options["baseline"] = None if options["baseline"] == "mean" else float(options["baseline"])
     except ValueError:
         raise UserError(f"agent.options.baseline cannot be {options['baseline']!r}. Give a number, or mean.") from None
     return reflecting, Reranking(**options)
+
+
+def _scorer(backend: Backend, attribution: str) -> Policy | None:
+    """The model whose likelihoods attribute an answer, or None if its citations do."""
+    if attribution != "citations" and isinstance(backend, Policy) and backend.can_score:
+        return backend
+    if attribution == "likelihood":
+        raise UserError("Attribution by likelihood needs a local model. Make it auto or citations.")
+    return None
 
 
 def turns_of(session: Session) -> list[Said]:
@@ -85,6 +98,7 @@ class ReflectiveMemory:
         self.reranker = reranker or Reranker(bank)
         backend = FunctionBackend(model) if callable(model) else model
         self.asker = Asker(backend, settings or Reflecting())
+        self._scorer = _scorer(backend, self.asker.settings.attribution)
         self.counts: collections.Counter[str] = collections.Counter()
         self._sampling = Sampling(temperature, top_p)
         self._rng = np.random.default_rng(seed)
@@ -101,7 +115,7 @@ class ReflectiveMemory:
         )
 
     def respond(self, message: str) -> str:
-        """Returns the reply to a user's `message`, after recalling memories for it and learning from its citations.
+        """Returns the reply to a user's `message`, after recalling memories for it and learning which it used.
 
         The message is stored before the model runs, so it is kept even if the model fails.
         """
@@ -114,9 +128,9 @@ class ReflectiveMemory:
             raise UserError(f"The message is stored, but the model gave no reply: {reply}")
         answer = reply.text.strip()
         self.note("assistant", answer)
-        with contextlib.suppress(UserError):  # failing to get citations must not lose the answer
-            verdicts = self.ask(self.asker.cite(message, answer, shown))
-            self.learn(recall, self.asker.read_citations(verdicts, recall.shown))
+        with contextlib.suppress(UserError):  # a failure to attribute must not lose the answer
+            [used] = self.attribute([message], [answer], [recall])
+            self.learn(recall, used)
         return answer
 
     def recall(self, query: str, *, explore: bool = False) -> Recall:
@@ -138,6 +152,28 @@ class ReflectiveMemory:
     def texts(self, recall: Recall) -> list[str]:
         """The text to put in a prompt for each memory that `recall` shows."""
         return [self.asker.show(entry) for entry in recall.shown]
+
+    def attribute(
+        self, messages: Sequence[str], answers: Sequence[str], recalls: Sequence[Recall]
+    ) -> list[set[int] | None]:
+        """For each message and its answer, the ids of the shown memories that it used, or None if that is unknown."""
+        exchanges = [
+            Exchange(self.asker.cut(message), answer, self.texts(recall) if answer else [])
+            for message, answer, recall in zip(messages, answers, recalls, strict=True)
+        ]
+        if self._scorer:
+            sources = likely_sources(self._scorer, exchanges, self.asker.settings.margin)
+            self.counts.update(llm_calls=sum(len(exchange.memories) for exchange in exchanges))
+            return [
+                None if places is None else {recall.shown[place].id for place in places}
+                for places, recall in zip(sources, recalls, strict=True)
+            ]
+        calls = [self.asker.cite(*exchange) for exchange in exchanges]
+        verdicts = iter(self.ask(list(itertools.chain(*calls))))
+        return [
+            self.asker.read_citations(list(itertools.islice(verdicts, len(own))), recall.shown)
+            for own, recall in zip(calls, recalls, strict=True)
+        ]
 
     def learn(self, recall: Recall, cited: Collection[int] | None) -> None:
         """Trains the reranker. `cited` has the ids of the shown memories that the reply used, or is None if unknown."""

@@ -1,16 +1,18 @@
 """RMM against its ablations: in a step, the reranker learns from the citations of a few answers.
 
 `eval.problems` questions are held out. The reranker, one for all conversations, learns from `steps` batches of the
-others, or of `task.train_data`, and never sees a label. With one LoCoMo file, both come from the same conversations.
+others, or of `task.train_data`, and never sees a label. With one LoCoMo file, both come from the same conversations,
+unless `task.options.held_out_conversations` keeps the last so many for evaluation alone.
 A file with no questions, such as MSC, is asked for the last reply of each conversation.
 
 Metrics:
 
 - `eval/f1`, `eval/em`, `eval/sub_em`: in the `unicode` form, on answerable questions. `eval/abstained` is the share
   of the others that are answered with "unknown".
-- `eval/recall_any`, `eval/recall_all`: whether the turns in the prompt hold any or all evidence turns, over the
-  `eval/recall_n` questions that have some. A topic brings several turns, so see `eval/turns_shown`.
-- `citations/*`: agreement of the citations with the evidence labels. `unread` ones teach nothing.
+- `eval/recall`, `eval/recall_any`, `eval/recall_all`: the share of the evidence turns that the prompt holds
+  (Recall@5), and whether it holds any or all, over the `eval/recall_n` questions that have some. A topic brings
+  several turns, so see `eval/turns_shown`.
+- `citations/*`: agreement of the attribution with the evidence labels. `unread` ones teach nothing.
 - `reflection/*`: windows of turns, those whose reply could not be read, topics added and merged, and the calls made.
   They are totals for the conversations that the row uses, and not part of its `llm_calls`.
 
@@ -27,6 +29,7 @@ Keys:
   reranker.
 - `agent.options.covers`, `.merges`: the least similarity at which a summary stands for a turn, and at which a topic
   is offered for merging.
+- `agent.options.attribution`, `.margin`: how the memories used are found, as in `Reflecting`.
 """
 
 import functools
@@ -64,6 +67,7 @@ _STORES = {"rmm": "topics", "topics_only": "topics", "reranker_only": "turns", "
 _OPTIONS: dict[str, Sequence[Any]] = {
     "kind": ("",),
     "conversations": (0,),
+    "held_out_conversations": (0,),
     "meteor": (False,),
     "bertscore_model": ("",),
     "bertscore_layers": (0,),
@@ -84,12 +88,13 @@ class Rmm(FrozenMethod):
         _, self._reranking = read_settings(config)
         self._judge = open_judge(config)
         self._overlaps = open_overlaps(options["meteor"], options["bertscore_model"], options["bertscore_layers"])
-        names = ["f1", "em", "sub_em", "abstained", "recall_any", "recall_all", *self._overlaps]
+        names = ["f1", "em", "sub_em", "abstained", "recall", "recall_any", "recall_all", *self._overlaps]
         if self._judge:
             names.append(JUDGED)
         if config.task.headline not in names:
             raise UserError(f"task.headline cannot be {config.task.headline!r}. {suggest(config.task.headline, names)}")
-        self._splits = splits = split_questions(config, options["kind"], options["conversations"])
+        splits = split_questions(config, options["kind"], options["conversations"], options["held_out_conversations"])
+        self._splits = splits
         if not splits.train and config.steps and any(map(self.learns, self.chosen_variants)):
             raise UserError(
                 "All questions are held out, so the reranker has none. Lower eval.problems, or take more "
@@ -174,15 +179,11 @@ class Rmm(FrozenMethod):
         rows = [_row(*parts) for parts in zip(asked, replies, recalls, turns, strict=True)]
         if not learning:
             return rows
-        citing = [
-            memory.asker.cite(row["question"], row["answer"], own) if row["answer"] else []
-            for row, own in zip(rows, texts, strict=True)
-        ]
-        verdicts = iter(memory.ask(list(itertools.chain(*citing))))
-        for row, calls, recall in zip(rows, citing, recalls, strict=True):
-            cited = memory.asker.read_citations([next(verdicts) for _ in calls], recall.shown)
+        used = memory.attribute(questions, [row["answer"] for row in rows], recalls)
+        for row, cited, recall in zip(rows, used, recalls, strict=True):
             memory.learn(recall, cited)
-            row["llm_calls"] += len(calls)
+            if row["answer"] and recall.shown:
+                row["llm_calls"] += len(recall.shown) if memory.asker.backend.can_score else 1
             for shown in row["shown"]:
                 shown["cited"] = None if cited is None else shown["id"] in cited
         return rows
@@ -198,7 +199,7 @@ class Rmm(FrozenMethod):
 def _row(asking: Asking, reply: Reply | str, recall: Recall, turns: Sequence[Said]) -> Row:
     question, answer = asking.question, reply.text.strip() if isinstance(reply, Reply) else ""
     found = [id in {said["id"] for said in turns} for id in question.evidence]
-    recalls = {"recall_any": any(found), "recall_all": all(found)}
+    recalls = {"recall": sum(found) / max(len(found), 1), "recall_any": any(found), "recall_all": all(found)}
     shown = [
         {
             "id": entry.id,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mmpo_jax.banks import Entry
 from mmpo_jax.config import Config
+from mmpo_jax.errors import UserError, suggest
 from mmpo_jax.rollout import Call, Message, Reply, Template, assistant, system, user
 from mmpo_jax.rollout.requests import Backend
 
@@ -39,6 +40,7 @@ _TOPIC = re.compile(
 )
 _WORD = re.compile(r"\w+")
 _LONGEST_LINE = 2000
+_ATTRIBUTIONS = ("auto", "citations", "likelihood")
 
 
 class Topic(NamedTuple):
@@ -60,6 +62,9 @@ class Reflecting:
         system_prompt: of the call that answers.
         memory_prompt: asks for topics. It has the placeholder `{chunk}`.
         answer_prompt: asks for the answer. It has the placeholders `{memory}` and `{question}`.
+        attribution: how the memories that an answer used are found. `citations` asks the model, and `likelihood`
+            scores the exchange after each memory, which needs a local model. `auto` takes that where it can.
+        margin: for `likelihood`, the nats by which a used memory beats the median of those shown.
     """
 
     window_tokens: int = 1024
@@ -71,8 +76,14 @@ class Reflecting:
     system_prompt: str = "You are a helpful assistant with a memory of earlier conversations."
     memory_prompt: str = _EXTRACT
     answer_prompt: str = _ANSWER
+    attribution: str = "auto"
+    margin: float = 6.0
 
     def __post_init__(self) -> None:
+        if self.attribution not in _ATTRIBUTIONS:
+            raise UserError(f"attribution cannot be {self.attribution!r}. {suggest(self.attribution, _ATTRIBUTIONS)}")
+        if not self.margin >= 0:
+            raise UserError(f"The margin of attribution is {self.margin}. Make it 0 or more.")
         Template(self.memory_prompt).check("agent.memory_prompt", ["chunk"])
         Template(self.answer_prompt).check("agent.answer_prompt", ["memory", "question"])
 
