@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.config import keys
@@ -16,6 +16,7 @@ from mmpo_jax.rollout import Episode, Problem, Steps
 from mmpo_jax.rollout.requests import Backend
 from mmpo_jax.scoring.rules import Rule
 from mmpo_jax.tasks import Reading
+from mmpo_jax.tasks.evidence import answer_sentences
 
 
 def lowest_entropy(episodes: Sequence[Episode]) -> Episode:
@@ -35,7 +36,17 @@ def majority(episodes: Sequence[Episode]) -> Episode:
     return max(episodes, key=lambda episode: votes[rule.meaning(episode.answer)])
 
 
-_BASELINES = ("full_context", "no_memory")
+def _supporting_text(reading: Reading) -> str:
+    text = "".join(reading.chunks)
+    return " ".join(text[item.start : item.end] for item in reading.evidence or answer_sentences(reading))
+
+
+# What each baseline puts in place of the memory.
+_BASELINES: dict[str, Callable[[Reading], str]] = {
+    "full_context": lambda reading: "".join(reading.chunks),
+    "no_memory": lambda reading: "",
+    "gold_memory": _supporting_text,
+}
 # The samples are independent draws, so the first is a random pick.
 _PICKS = {"best_by_entropy": lowest_entropy, "random_pick": lambda episodes: episodes[0], "majority_vote": majority}
 
@@ -49,12 +60,13 @@ def chosen(setup: Setup) -> list[str]:
     named = tuple(setup.config.eval.methods)
     if named != keys.KEYS["eval.methods"].default or hasattr(setup.agent, "answer"):
         return list(named)
-    say(f"note: {' and '.join(_BASELINES)} are left out, since the agent has no answer(reading, memory) method.")
+    left_out = [method for method in named if method in _BASELINES]
+    say(f"note: {' and '.join(left_out)} are left out, since the agent has no answer(reading, memory) method.")
     return [method for method in named if method not in _BASELINES]
 
 
 def adapt(setup: Setup, method: str) -> Setup:
-    """The baselines keep the agent's answer prompt, with the whole text or nothing in place of the memory."""
+    """The baselines keep the agent's answer prompt, with the whole text, its evidence or nothing as the memory."""
     if method not in _BASELINES:
         return setup
     config = setup.config
@@ -65,10 +77,10 @@ def adapt(setup: Setup, method: str) -> Setup:
         )
 
     def baseline(reading: Reading) -> Steps:
-        return answer(reading, "".join(reading.chunks) if method == "full_context" else config.agent.empty_memory)
+        return answer(reading, _BASELINES[method](reading) or config.agent.empty_memory)
 
     setup = dataclasses.replace(setup, agent=baseline)
-    if method == "no_memory" or config.endpoint.url or not config.eval.yarn_factor:
+    if method != "full_context" or config.endpoint.url or not config.eval.yarn_factor:
         return setup
     architecture = setup.model.architecture
     if architecture.rope.kind != "default":

@@ -23,7 +23,7 @@ from mmpo_jax.tasks import Mission, Task
 Groups = list[list[Episode]]
 
 HELD_OUT = 0  # in a seed; training's streams count from 1
-EVALUATION_METHODS = ("agent", "full_context", "no_memory", "best_of_n")
+EVALUATION_METHODS = ("agent", "full_context", "no_memory", "best_of_n", "gold_memory")
 _SUMMARY_NAMES = frozenset({"accuracy", "standard_error", "n", "failed", "seconds", "judged"})
 # With a built-in task that does not read one of these, a value is refused. Other unread keys get a note.
 _DATA_KEYS = ("task.objectives", "task.corpus", "task.retrieval_url", "task.sessions")
