@@ -5,6 +5,7 @@
 The default runs the paper's ablation with SmolLM2-360M on one conversation, which is generated unless you name a file.
 docs/results.md has what to expect.
 
+    locomo  SmolLM2-135M learns on eight conversations of LoCoMo's file, and is scored on the last two
     smoke   a tiny model and hashed words, with no download
     chat    what `python -m mmpo_jax.chat` uses
     paper   all conversations of a file, with the paper's reranker, for a large or served model. It has never run
@@ -17,7 +18,8 @@ _ANSWER = "From earlier conversations:\n{memory}\n\nQuestion: {question}\nAnswer
 
 
 def get_config(preset: str = "default") -> Config:
-    return from_preset("rmm", preset, {"default": _default, "smoke": _smoke, "chat": _chat, "paper": _paper})
+    presets = {"default": _default, "locomo": _locomo, "smoke": _smoke, "chat": _chat, "paper": _paper}
+    return from_preset("rmm", preset, presets)
 
 
 def _chat(config: Config) -> None:
@@ -35,6 +37,18 @@ def _default(config: Config) -> None:
     config.agent.update(answer_tokens=16, answer_prompt=_ANSWER)
     config.algorithm.update(problems=4)
     config.eval.update(every=0, problems=4)
+
+
+def _locomo(config: Config) -> None:
+    _default(config)
+    config.update(steps=50)
+    config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct")
+    config.task.update(headline="recall", chunk_tokens=256, options={"conversations": 0, "held_out_conversations": 2})
+    config.agent.update(memory_tokens=48, observation_tokens=96, answer_tokens=12)
+    # The speakers' names alone make two texts similar by about 0.4, so both thresholds are above their defaults.
+    config.agent.update(options={"covers": 0.6, "merges": 0.8, "margin": 10.0, "scale": 40.0})
+    config.algorithm.update(problems=16)
+    config.eval.update(problems=400, methods=("rag", "topics_only", "reranker_only", "rmm"))
 
 
 def _smoke(config: Config) -> None:

@@ -229,12 +229,14 @@ class ReflectiveMemory:
             ]
 
     def _placed(self, window: Sequence[Entry], topics: Sequence[Topic]) -> list[_Note]:
-        """A note for each topic that resembles a turn it cites. The model picks a stored topic to merge it into."""
+        """A note for each topic that resembles a turn. The model picks a stored topic to merge it into."""
         settings = self.asker.settings
         notes = []
         offers = []  # for each note, the stored topics that are similar enough to merge with
         for topic, vector in zip(topics, self.bank.embed([topic.summary for topic in topics]), strict=True):
-            turns = [window[place] for place in topic.turns]
+            # A small model often cites the wrong numbers, so the most similar turn counts as cited too.
+            nearest = int(np.argmax([turn.vector @ vector for turn in window]))
+            turns = [window[place] for place in sorted({*topic.turns, nearest})]
             covered = {turn.id for turn in turns if turn.vector @ vector >= settings.covers}
             if covered:
                 notes.append(_Note(topic.summary, turns, covered))

@@ -24,7 +24,8 @@ Keys:
 - `task.chunk_tokens`, `agent.memory_tokens`: the turns that one call extracts topics from, and its reply.
 - `agent.observation_tokens`: each memory in a prompt. A topic shows those of its turns that share most words with the
   message, and a longer turn is cut.
-- `agent.memory_prompt`, `agent.answer_prompt`: templates with `{chunk}`, and with `{memory}` and `{question}`.
+- `agent.memory_prompt`, `agent.answer_prompt`: templates with `{chunk}` and optionally `{speakers}`, and with
+  `{memory}` and `{question}`.
 - `agent.options.candidates`, `.shown`, `.scale`, `.temperature`, `.baseline`, `.rate`, `.decay`, `.batch`: the
   reranker.
 - `agent.options.covers`, `.merges`: the least similarity at which a summary stands for a turn, and at which a topic

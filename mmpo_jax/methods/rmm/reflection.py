@@ -13,8 +13,9 @@ from mmpo_jax.rollout.requests import Backend
 
 Said = Mapping[str, str]  # a turn: its id, speaker, text and date
 
+# Unless the request names the speakers, a small model repeats the example's reply.
 _EXTRACT = (
-    "{chunk}\n\nList what is worth remembering about the speakers. Write one line for each topic: a short sentence, "
+    "{chunk}\n\nList what is worth remembering about {speakers}. Write one line for each topic: a short sentence, "
     "then the numbers of its turns in brackets. If there is nothing, write: none"
 )
 _EXAMPLE = (
@@ -60,7 +61,7 @@ class Reflecting:
         covers: the least similarity at which a summary may stand for a turn.
         merges: the least similarity at which a stored topic is offered for merging.
         system_prompt: of the call that answers.
-        memory_prompt: asks for topics. It has the placeholder `{chunk}`.
+        memory_prompt: asks for topics. It has the placeholder `{chunk}`, and may have `{speakers}`.
         answer_prompt: asks for the answer. It has the placeholders `{memory}` and `{question}`.
         attribution: how the memories that an answer used are found. `citations` asks the model, and `likelihood`
             scores the exchange after each memory, which needs a local model. `auto` takes that where it can.
@@ -84,7 +85,7 @@ class Reflecting:
             raise UserError(f"attribution cannot be {self.attribution!r}. {suggest(self.attribution, _ATTRIBUTIONS)}")
         if not self.margin >= 0:
             raise UserError(f"The margin of attribution is {self.margin}. Make it 0 or more.")
-        Template(self.memory_prompt).check("agent.memory_prompt", ["chunk"])
+        Template(self.memory_prompt).check("agent.memory_prompt", ["chunk"], ["speakers"])
         Template(self.answer_prompt).check("agent.answer_prompt", ["memory", "question"])
 
     @classmethod
@@ -127,8 +128,10 @@ class Asker:
     def extract(self, window: Sequence[Entry]) -> Call:
         prompt = Template(self.settings.memory_prompt)
         lines = [self.cut(turn.text, "window") for turn in window]
-        example = [user(prompt.fill(chunk=_EXAMPLE[0])), assistant(_EXAMPLE[1])]
-        return Call([*example, user(prompt.fill(chunk=_numbered(lines)))], self.settings.topics_tokens)
+        speakers = dict.fromkeys(said["speaker"] for turn in window for said in turn.data["turns"])
+        request = prompt.fill(chunk=_numbered(lines), speakers=self.cut(" and ".join(speakers)))
+        example = [user(prompt.fill(chunk=_EXAMPLE[0], speakers="Ines and Tom")), assistant(_EXAMPLE[1])]
+        return Call([*example, user(request)], self.settings.topics_tokens)
 
     def place(self, summary: str, similar: Sequence[Entry]) -> Call:
         """Asks which of the `similar` stored topics a new summary belongs to, if any."""
