@@ -1,11 +1,13 @@
-"""A tiny model learns from scratch to search and to curate its context, on generated pages. Nothing is downloaded.
+"""A tiny model learns from scratch to search and to curate its context, on generated pages.
 
     python -m mmpo_jax.train --config=configs/lookup.py[:preset]
 
 The default is the prune agent with DCPO, whose context holds two of its four pages. The warm start teaches the format
 and a poor habit, and RL has to mend it.
 
+    uneven       pages differ in length and use, and the teacher prunes at random, so RL has to learn when to prune
     consolidate  the consolidate agent with MMPO, on two objectives
+    words        SmolLM2-135M is taught to consolidate up to 4 objectives, and is scored on up to 16. It is downloaded
     smoke        a few steps
 """
 

@@ -98,7 +98,7 @@ KEYS = {
     "model.checkpoint": Key("", "if that is a run: [which checkpoint](runs.md#checkpoints); empty for the last", FREE),
     "model.dtype": Key(
         "float32",
-        "for compute and frozen weights. Trained weights and moments are float32. On CPUs float32 is faster",
+        "for compute and frozen weights. Trained weights and moments are float32. Some CPUs emulate bfloat16, slowly",
         SCORED | EXPORTED,
         choices=("float32", "bfloat16"),
     ),

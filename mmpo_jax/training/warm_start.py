@@ -11,7 +11,7 @@ actions. With the `direct` anchor both learn the true answer as the probe's repl
 which can make belief entropy useless: a reply that only repeats the memory is always sure.
 Demonstrations are rolled out through the agent, so they are cut as rollouts are. One that breaks a limit gives way to
 another, one whose environment fails is lost, and both count in `warm_start/failed_demonstrations`.
-Keeping only those within the limits teaches how to stay within them. `warm_start.within_limits=False` leaves that to RL.
+Keeping only those within the limits teaches how to stay there. `warm_start.within_limits=False` leaves that to RL.
 """
 
 import dataclasses

@@ -54,6 +54,23 @@ def test_a_reply_that_cannot_be_read_or_says_something_else_loses_no_turn(bank, 
     assert tell(bank, scripted(extract=reply), "I play oboe") == [("turn", "user: I play oboe", ["I play oboe"])]
 
 
+def test_a_topic_that_cites_the_wrong_number_still_gets_its_turn(bank):
+    assert tell(bank, scripted(extract="Lives in Oslo. [1]"), "Hello", "Goodbye", "I live in Oslo") == [
+        ("topic", "Lives in Oslo.", ["Hello", "I live in Oslo"]),
+        ("turn", "user: Hello", ["Hello"]),
+        ("turn", "user: Goodbye", ["Goodbye"]),
+    ]
+
+
+def test_the_request_for_topics_names_each_speaker_once_and_as_text(bank):
+    requests = []
+    memory = ReflectiveMemory(bank, lambda messages: requests.append(messages[-1]["content"]) or "none")
+    for speaker in ("Ada", "{chunk}", "Ada"):
+        memory.note(speaker, "Hello")
+    memory.reflect()
+    assert "remembering about Ada and {chunk}. " in requests[0]
+
+
 def test_a_long_topic_shows_the_turns_that_the_question_is_about(bank):
     turns = ["The dog is called Biscuit", *(f"The dog barks {n} " + "and barks " * 20 for n in range(7))]
     tell(bank, scripted(extract="The dog is called Biscuit and barks. [1-8]"), *turns)

@@ -22,6 +22,7 @@ from mmpo_jax.rollout.runner import run_episodes
 from mmpo_jax.runs import run_config
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.tasks import Reading
+from mmpo_jax.tasks.interface import Evidence
 from tests import tiny
 from tests.models.test_decoder import EXPECTED, assert_stored_logits, edited
 
@@ -69,12 +70,22 @@ def test_the_picks_among_samples():
     assert (methods.majority(episodes).answer, methods.lowest_entropy(episodes).answer) == ("The Y", "y.")
 
 
-def test_the_baselines_see_everything_and_nothing():
-    setup, reading = prepare_heldout(tiny.smoke("lab"), probed=False), Reading(id="", question="q", chunks=("ab", "cd"))
-    for method, seen in {"full_context": "q=abcd<", "no_memory": "q=<"}.items():
-        [[episode]] = run_episodes(methods.adapt(setup, method).agent, [reading], Script("1", setup.codec, 99), GREEDY)
-        [call] = episode.calls
-        assert seen in setup.codec.decode(call.prompt)
+@pytest.mark.parametrize(
+    ("method", "fields", "seen"),
+    [
+        ("full_context", {}, "q=A b. C d.<"),
+        ("no_memory", {}, "q=<"),
+        ("gold_memory", {"evidence": (Evidence("", 2, 6),)}, "q=b. C<"),
+        ("gold_memory", {"answers": ("d",)}, "q=C d.<"),
+        ("gold_memory", {"answers": ("e",)}, "q=<"),
+    ],
+)
+def test_the_baselines_see_everything_nothing_or_the_evidence(method, fields, seen):
+    setup = prepare_heldout(tiny.smoke("lab"), probed=False)
+    reading = Reading(id="", question="q", chunks=("A b. ", "C d."), **fields)
+    [[episode]] = run_episodes(methods.adapt(setup, method).agent, [reading], Script("1", setup.codec, 99), GREEDY)
+    [call] = episode.calls
+    assert seen in setup.codec.decode(call.prompt)
 
 
 def test_a_text_that_does_not_fit_is_reported_as_failed_and_not_as_a_score(tmp_path, capsys):

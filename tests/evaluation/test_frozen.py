@@ -88,6 +88,7 @@ def test_the_ablation_and_a_judge_added_later(tmp_path, capsys):
         config = served("rmm", server, task__sessions=12, eval__problems=5)
         last = {row["method"]: row for row in train(config, tmp_path).metrics}
         assert last["no_memory"]["eval/recall_any"] == 0 and last["full_context"]["eval/recall_any"] == 1
+        assert last["no_memory"]["eval/recall"] == 0 and last["full_context"]["eval/recall"] == 1
         assert last["rag"]["eval/turns_shown"] == 2 and last["rmm"]["reflection/added"] > 0
         asked = {row["id"] for step in (1, 2) for row in trajectories.read(tmp_path, f"rmm_step_00000{step}")}
         assert asked and not asked & {row["id"] for row in trajectories.read(tmp_path, "rmm_eval_step_000002")}
@@ -124,6 +125,17 @@ def test_a_held_out_question_is_not_trained_on_under_another_path(real_data):
     paths = {"task__eval_data": f"{real_data}/locomo/locomo10.json", "task__train_data": f"{real_data}/locomo/"}
     splits = split_questions(smoke("rmm", eval__problems=50, **paths), "", 1)
     assert splits.train and not {one.question.id for one in splits.train} & {one.question.id for one in splits.heldout}
+
+
+def test_held_out_conversations_are_the_files_last_and_none_of_their_questions_is_trained_on(real_data):
+    path = f"{real_data}/locomo/locomo10.json"
+    for extra in ({}, {"task__train_data": path}):
+        splits = split_questions(smoke("rmm", eval__problems=300, task__eval_data=path, **extra), "", 0, apart=2)
+        assert len(splits.heldout) == 300
+        assert {one.conversation.id for one in splits.heldout} == {"conv-49", "conv-50"}
+        assert len(splits.train) == 1986 - 196 - 204
+    with pytest.raises(UserError, match="held_out_conversations is 2, and 1 are in use"):
+        split_questions(smoke("rmm", task__eval_data=path), "", 1, apart=2)
 
 
 def test_conversations_without_questions_are_asked_for_their_last_reply(tmp_path):

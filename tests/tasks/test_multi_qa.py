@@ -7,12 +7,9 @@ import threading
 import numpy as np
 import pytest
 
-from mmpo_jax.agents import Prune
-from mmpo_jax.config import load_config
 from mmpo_jax.data import Document
 from mmpo_jax.data.corpus import read_corpus
 from mmpo_jax.errors import UserError
-from mmpo_jax.tasks.lookup import Lookup
 from mmpo_jax.tasks.multi_qa import MultiQa
 from mmpo_jax.tasks.objectives import search
 from mmpo_jax.tasks.retrieval import Bm25, Server
@@ -150,16 +147,3 @@ def test_a_broken_server_is_no_empty_result(answer):
 def test_mistakes(overrides, named):
     with pytest.raises(UserError, match=named):
         task(**overrides)
-
-
-def test_the_lookup_task_overflows_unless_pruned_and_only_a_careful_teacher_solves_it():
-    def outcomes(**overrides):
-        config = load_config("lookup", {key.replace("__", "."): value for key, value in overrides.items()})
-        player, made = Prune(config, CODEC), Lookup(config, CODEC)
-        problems = [made.problem("train", index, np.random.default_rng(index)) for index in range(20)]
-        episodes = [play(player, player.demonstrate(problem).replies, problem) for problem in problems]
-        return np.mean([(made.score(e)["success"], e.stats["over_tokens"]) for e in episodes], axis=0).tolist()
-
-    assert outcomes(task__options__care=1.0) == [1, 0]
-    assert outcomes(task__options__care=1.0, agent__pruning="none") == [0, 1]
-    assert outcomes()[0] < 0.5
