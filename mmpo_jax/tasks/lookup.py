@@ -55,14 +55,14 @@ class _Wording(NamedTuple):
     codes_repeat: bool  # within a problem
     question: str
     fact: str
-    note: str
-    comma: str  # between the keys of a question, and between notes
+    notes: str  # from the facts noted, or from their codes alone and the keys that are left
+    comma: str  # between keys
     semicolon: str  # between the codes of an answer
 
 
 _WORDINGS = {
     "letters": _Wording(
-        KEYS, CODES, codes_repeat=True, question="{}?", fact="{}{}", note="{}{}", comma="", semicolon=";"
+        KEYS, CODES, codes_repeat=True, question="{}?", fact="{}{}", notes="{facts}", comma="", semicolon=";"
     ),
     "words": _Wording(
         _THINGS.split(),
@@ -70,7 +70,8 @@ _WORDINGS = {
         codes_repeat=False,
         question="Who has each of these: {}?",
         fact="The {} is with {}.",
-        note="{}: {}",
+        # Without a list of the keys left, a small model loses its place in a long question.
+        notes="Found: {codes}. Left: {left}.",
         comma=", ",
         semicolon="; ",
     ),
@@ -167,9 +168,16 @@ def _library(pages: Mapping[str, Sequence[str]], empty_page: str) -> Search:
 
 def _teach(noted: Mapping[str, str], pages: Mapping[str, Sequence[str]], wording: _Wording) -> Iterator[Move]:
     """Searches until it finds each key, and answers with what it `noted`, which may be a dash for a code."""
-    notes: list[str] = []
-    for key, code in noted.items():
+    keys = list(noted)
+
+    def notes(found: int) -> str:
+        return wording.notes.format(
+            facts="".join(wording.fact.format(key, noted[key]) for key in keys[:found]),
+            codes=wording.semicolon.join(noted[key] for key in keys[:found]),
+            left=wording.comma.join(keys[found:]),
+        )
+
+    for found, key in enumerate(keys):
         for _ in pages[key]:
-            yield Move(wording.comma.join(notes), search(key))
-        notes.append(wording.note.format(key, code))
-    yield Move(wording.comma.join(notes), answer(wording.semicolon.join(noted.values())))
+            yield Move(notes(found), search(key))
+    yield Move(notes(len(keys)), answer(wording.semicolon.join(noted.values())))

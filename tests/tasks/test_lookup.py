@@ -86,6 +86,7 @@ def test_words_train_on_up_to_four_objectives_and_no_name_is_the_answer_twice():
         names = problem.answers[0].split("; ")
         assert len(set(things)) == len(set(names)) == 16
         assert problem.environment().step(search(things[9])).text == f"The {things[9]} is with {names[9]}."
+        assert problem.teacher()[2].notes == f"Found: {names[0]}; {names[1]}. Left: {', '.join(things[2:])}."
 
 
 @pytest.mark.parametrize("name", ["misses", "short_pages", "fewest"])
