@@ -1,4 +1,4 @@
-"""RMM: a frozen model files conversations by topic, and a reranker learns from its citations what to show it.
+"""RMM: a frozen model files conversations by topic, and a reranker learns from its answers what to show it.
 
     python -m mmpo_jax.train --config=configs/rmm.py[:preset] [--config.task.eval_data=locomo10.json]
 
@@ -46,7 +46,8 @@ def _locomo(config: Config) -> None:
     config.task.update(headline="recall", chunk_tokens=256, options={"conversations": 0, "held_out_conversations": 2})
     config.agent.update(memory_tokens=48, observation_tokens=96, answer_tokens=12)
     # The speakers' names alone make two texts similar by about 0.4, so both thresholds are above their defaults.
-    config.agent.update(options={"covers": 0.6, "merges": 0.8, "margin": 10.0, "scale": 40.0})
+    config.agent.update(options={"covers": 0.6, "merges": 0.8})
+    config.agent.options.update(attribution="likelihood", margin=10.0, scale=40.0)
     config.algorithm.update(problems=16)
     config.eval.update(problems=400, methods=("rag", "topics_only", "reranker_only", "rmm"))
 

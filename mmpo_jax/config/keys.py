@@ -331,7 +331,7 @@ KEYS = {
     "warm_start.problems": Key(8, "demonstrations or transcripts in each", TRAINER, _ABOVE_0),
     "warm_start.length": Key(0, "their length, in the unit of `eval.lengths`; 0 for the task's own", TRAINER),
     "warm_start.within_limits": Key(
-        True, "whether demonstrations are held to `agent.live_tokens` and `agent.max_turns`", TRAINER
+        True, "if false, demonstrations are played with `agent.live_tokens` and `agent.max_turns` at 0", TRAINER
     ),
     "warm_start.learning_rate": Key(1e-5, "constant for half of the steps, then falling linearly", TRAINER),
     "warm_start.transcripts": Key(

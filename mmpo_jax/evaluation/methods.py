@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mmpo_jax.backends.engine.blocks import Workload
 from mmpo_jax.config import keys
 from mmpo_jax.config.loading import overridden
-from mmpo_jax.errors import UserError
+from mmpo_jax.errors import UserError, note
 from mmpo_jax.experiment.setup import Groups, Setup, make_agent
 from mmpo_jax.experiment.sizing import heldout_workload
 from mmpo_jax.models.sharding import row_shards
@@ -38,7 +38,10 @@ def majority(episodes: Sequence[Episode]) -> Episode:
 
 def _supporting_text(reading: Reading) -> str:
     text = "".join(reading.chunks)
-    return " ".join(text[item.start : item.end] for item in reading.evidence or answer_sentences(reading))
+    evidence = reading.evidence or answer_sentences(reading)
+    if not evidence:
+        note("gold_memory is empty where no sentence is labelled or holds the answer, so it understates the ceiling.")
+    return " ".join(text[item.start : item.end] for item in evidence)
 
 
 # What each baseline puts in place of the memory.

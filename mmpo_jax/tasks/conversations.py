@@ -64,12 +64,12 @@ def split_questions(config: Config, kind: str, most: int, apart: int = 0) -> Spl
 
 
 def _last_conversations(asked: Sequence[Asking], count: int) -> dict[str, Sequence[Session]]:
-    """The sessions of the file's last `count` conversations, by their keys."""
+    """The sessions of the last `count` conversations that have questions, by their keys."""
     sessions = {one.user: one.conversation.sessions for one in asked}
     if not 0 <= count <= len(sessions):
         raise UserError(
             f"task.options.held_out_conversations is {count}, and {len(sessions)} are in use. "
-            "Make it from 0 to that, or raise task.options.conversations."
+            "Make it 0 or more and below that, or raise task.options.conversations."
         )
     return {f"eval-{number}": sessions[f"eval-{number}"] for number in range(len(sessions) - count, len(sessions))}
 

@@ -8,8 +8,8 @@ Keys under `task.options`:
 
 - `wording`: `letters` as above, for a tiny model, or `words` for a pretrained one. Then the keys are things, each code
   is another person's name, and a fact reads `The drum is with Anna.`
-- `misses`: for so many keys, the first search gives a page with no fact, and the second finds it.
-- `short_pages`: so many of a problem's pages are as short as a fact. Which ones is drawn anew.
+- `misses`: for up to so many keys, the first search gives a page with no fact, and the second finds it.
+- `short_pages`: up to so many of a problem's pages are as short as a fact. Which ones is drawn anew.
 - `fewest`: a training problem has from so many to `task.objectives` keys; 0 for always the latter.
 - `care`: the probability that the teacher notes a page's code. Otherwise it notes a dash.
 - `held_out`: `validation` or `test`.
@@ -111,7 +111,7 @@ class Lookup(Task):
         pages = {key: [self._page(fact, rng)] for key, fact in facts.items()}
         careful = rng.random(count) < self._options["care"]
         noted = {key: code if care else "-" for (key, code), care in zip(codes.items(), careful, strict=True)}
-        self._make_uneven(pages, rng)
+        self._make_uneven(pages, facts, rng)
         return Objectives(
             id=f"{name}-{index}",
             question=self._wording.question.format(self._wording.comma.join(codes)),
@@ -136,21 +136,23 @@ class Lookup(Task):
         wording = self._wording
         keys = [wording.keys[key] for key in rng.permutation(len(wording.keys))[:count]]
         if wording.codes_repeat:
-            return {key: wording.codes[rng.integers(len(wording.codes))] for key in keys}
+            return {key: wording.codes[int(rng.integers(len(wording.codes)))] for key in keys}
         return {key: wording.codes[code] for key, code in zip(keys, rng.permutation(len(wording.codes)), strict=False)}
 
     def _page(self, fact: str, rng: np.random.Generator) -> str:
         dots = max(0, self._page_tokens - len(fact))
         return ("." * int(rng.integers(dots + 1)) + fact).ljust(self._page_tokens, ".")
 
-    def _make_uneven(self, pages: dict[str, list[str]], rng: np.random.Generator) -> None:
+    def _make_uneven(self, pages: dict[str, list[str]], facts: Mapping[str, str], rng: np.random.Generator) -> None:
         """Puts an empty page before some keys' own, and then shortens some pages of either kind."""
         for key in rng.permutation(list(pages))[: self._options["misses"]]:
             pages[key].insert(0, "." * self._page_tokens)
-        places = [(own, number) for own in pages.values() for number in range(len(own))]
+        places = [(key, number) for key, own in pages.items() for number in range(len(own))]
         for place in rng.permutation(len(places))[: self._options["short_pages"]]:
-            own, number = places[place]
-            own[number] = own[number].strip(".") or ".."
+            key, number = places[place]
+            own = pages[key]
+            found = number == len(own) - 1
+            own[number] = facts[key] if found else ".."
 
 
 def _library(pages: Mapping[str, Sequence[str]], empty_page: str) -> Search:

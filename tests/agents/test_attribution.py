@@ -8,6 +8,7 @@ from mmpo_jax.banks import Bank
 from mmpo_jax.errors import UserError
 from mmpo_jax.methods.rmm.attribution import Exchange, likely_sources
 from mmpo_jax.methods.rmm.reflection import Reflecting
+from mmpo_jax.training import train
 from tests import tiny
 
 MEMORIES = ["I play oboe", "I live in Oslo", "zzz", "My cat is called Miso", "1234"]
@@ -43,14 +44,27 @@ def test_the_memories_used_are_those_of_a_plain_forward_pass_over_each():
     assert likely_sources(engine, exchanges[2:], margin=best + 0.1) == [[]]
 
 
+def test_a_lone_memory_has_none_to_be_compared_with():
+    assert likely_sources(tiny.engine(), [Exchange("Where?", "Oslo", MEMORIES[:1])], 0.0) == [None]
+
+
+def test_a_run_learns_from_likelihoods(tmp_path):
+    options = {"agent__options__attribution": "likelihood", "agent__options__margin": 0.0}
+    config = tiny.smoke("rmm", eval__methods=("reranker_only",), eval__temperature=1.0, steps=1, **options)
+    row = train(config, tmp_path).metrics[0]
+    assert row["citations/n"] > 0 and row["citations/cited"] == 0.5  # of two shown, one is above their median
+    with pytest.raises(UserError, match=r"agent\.options\.shown"):
+        train(tiny.smoke("rmm", agent__options__shown=1, **options), tmp_path / "lone")
+
+
 def test_an_exchange_too_long_for_the_context_is_unknown_and_costs_no_other():
     engine = tiny.engine()
     exchanges = [Exchange("x" * engine.context, "y", MEMORIES), Exchange("Who?", "Miso", MEMORIES)]
     assert likely_sources(engine, exchanges, 0.0) == [None, *likely_sources(engine, exchanges[1:], 0.0)]
 
 
-@pytest.mark.parametrize(("attribution", "scores"), [("auto", True), ("likelihood", True), ("citations", False)])
-def test_a_local_model_attributes_by_likelihood_unless_told_to_cite(bank, attribution, scores):
+@pytest.mark.parametrize(("attribution", "scores"), [("likelihood", True), ("citations", False)])
+def test_a_local_model_attributes_by_likelihood_or_cites(bank, attribution, scores):
     engine = tiny.engine()
     memory = ReflectiveMemory(bank, engine, Reflecting(attribution=attribution, margin=0.0))
     recall = memory.recall("Where?")

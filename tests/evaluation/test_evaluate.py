@@ -80,12 +80,13 @@ def test_the_picks_among_samples():
         ("gold_memory", {"answers": ("e",)}, "q=<"),
     ],
 )
-def test_the_baselines_see_everything_nothing_or_the_evidence(method, fields, seen):
+def test_the_baselines_see_everything_nothing_or_the_evidence(method, fields, seen, capsys):
     setup = prepare_heldout(tiny.smoke("lab"), probed=False)
     reading = Reading(id="", question="q", chunks=("A b. ", "C d."), **fields)
     [[episode]] = run_episodes(methods.adapt(setup, method).agent, [reading], Script("1", setup.codec, 99), GREEDY)
     [call] = episode.calls
     assert seen in setup.codec.decode(call.prompt)
+    assert ("understates" in capsys.readouterr().err) == (method == "gold_memory" and seen == "q=<")
 
 
 def test_a_text_that_does_not_fit_is_reported_as_failed_and_not_as_a_score(tmp_path, capsys):

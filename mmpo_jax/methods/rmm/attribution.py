@@ -26,7 +26,7 @@ class Exchange(NamedTuple):
 
 
 def likely_sources(policy: Policy, exchanges: Sequence[Exchange], margin: float) -> list[list[int] | None]:
-    """For each exchange, the places of the memories used. None if it had none, or does not fit the model's context."""
+    """For each exchange, the places of the memories used. None if it has fewer than two, or overflows the context."""
     prompts: list[list[Message]] = []
     replies: list[str] = []
     counts = []
@@ -45,7 +45,7 @@ def likely_sources(policy: Policy, exchanges: Sequence[Exchange], margin: float)
 
 
 def _above_median(likelihoods: Sequence[float], margin: float) -> list[int] | None:
-    if not likelihoods:
+    if len(likelihoods) < 2:
         return None
     median = np.median(likelihoods)
     return [place for place, likelihood in enumerate(likelihoods) if likelihood > median + margin]

@@ -1,4 +1,4 @@
-"""RMM's agent: it turns finished sessions into topics, and learns from its own citations which to show."""
+"""RMM's agent: it turns finished sessions into topics, and learns from its own answers which to show."""
 
 import collections
 import contextlib
@@ -51,16 +51,18 @@ def read_settings(config: Config) -> tuple[Reflecting, Reranking]:
         options["baseline"] = None if options["baseline"] == "mean" else float(options["baseline"])
     except ValueError:
         raise UserError(f"agent.options.baseline cannot be {options['baseline']!r}. Give a number, or mean.") from None
+    if reflecting.attribution == "likelihood" and options["shown"] == 1:
+        raise UserError("Attribution by likelihood compares the memories shown. Raise agent.options.shown above 1.")
     return reflecting, Reranking(**options)
 
 
 def _scorer(backend: Backend, attribution: str) -> Policy | None:
     """The model whose likelihoods attribute an answer, or None if its citations do."""
-    if attribution != "citations" and isinstance(backend, Policy) and backend.can_score:
-        return backend
-    if attribution == "likelihood":
-        raise UserError("Attribution by likelihood needs a local model. Make it auto or citations.")
-    return None
+    if attribution == "citations":
+        return None
+    if not (isinstance(backend, Policy) and backend.can_score):
+        raise UserError("Attribution by likelihood needs a local model. Set attribution to citations.")
+    return backend
 
 
 def turns_of(session: Session) -> list[Said]:

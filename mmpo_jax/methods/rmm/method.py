@@ -1,4 +1,4 @@
-"""RMM against its ablations: in a step, the reranker learns from the citations of a few answers.
+"""RMM against its ablations: in a step, the reranker learns which memories a few answers used.
 
 `eval.problems` questions are held out. The reranker, one for all conversations, learns from `steps` batches of the
 others, or of `task.train_data`, and never sees a label. With one LoCoMo file, both come from the same conversations,
@@ -10,8 +10,8 @@ Metrics:
 - `eval/f1`, `eval/em`, `eval/sub_em`: in the `unicode` form, on answerable questions. `eval/abstained` is the share
   of the others that are answered with "unknown".
 - `eval/recall`, `eval/recall_any`, `eval/recall_all`: the share of the evidence turns that the prompt holds
-  (Recall@5), and whether it holds any or all, over the `eval/recall_n` questions that have some. A topic brings
-  several turns, so see `eval/turns_shown`.
+  (Recall@5, if 5 are shown), and whether it holds any or all, over the `eval/recall_n` questions that have some.
+  A topic brings several turns, so see `eval/turns_shown`.
 - `citations/*`: agreement of the attribution with the evidence labels. `unread` ones teach nothing.
 - `reflection/*`: windows of turns, those whose reply could not be read, topics added and merged, and the calls made.
   They are totals for the conversations that the row uses, and not part of its `llm_calls`.
@@ -19,6 +19,7 @@ Metrics:
 Keys:
 
 - `task.options.conversations`, `.kind`: keeps the first so many conversations (0 for all), and one kind of question.
+- `task.options.held_out_conversations`: counts from the end, among the conversations that have such questions.
 - `task.options.meteor`, `.bertscore_model`, `.bertscore_layers`: adds METEOR (`True`) and BERTScore. They need the
   extra `overlap`, and METEOR needs NLTK's WordNet.
 - `task.chunk_tokens`, `agent.memory_tokens`: the turns that one call extracts topics from, and its reply.
@@ -97,8 +98,9 @@ class Rmm(FrozenMethod):
         splits = split_questions(config, options["kind"], options["conversations"], options["held_out_conversations"])
         self._splits = splits
         if not splits.train and config.steps and any(map(self.learns, self.chosen_variants)):
+            key = "task.options.held_out_conversations" if options["held_out_conversations"] else "eval.problems"
             raise UserError(
-                "All questions are held out, so the reranker has none. Lower eval.problems, or take more "
+                f"All questions are held out, so the reranker has none. Lower {key}, or take more "
                 "conversations: task.options.conversations=0 takes all."
             )
         model = open_model(config)

@@ -41,7 +41,7 @@ _TOPIC = re.compile(
 )
 _WORD = re.compile(r"\w+")
 _LONGEST_LINE = 2000
-_ATTRIBUTIONS = ("auto", "citations", "likelihood")
+_ATTRIBUTIONS = ("citations", "likelihood")
 
 
 class Topic(NamedTuple):
@@ -64,8 +64,9 @@ class Reflecting:
         memory_prompt: asks for topics. It has the placeholder `{chunk}`, and may have `{speakers}`.
         answer_prompt: asks for the answer. It has the placeholders `{memory}` and `{question}`.
         attribution: how the memories that an answer used are found. `citations` asks the model, and `likelihood`
-            scores the exchange after each memory, which needs a local model. `auto` takes that where it can.
-        margin: for `likelihood`, the nats by which a used memory beats the median of those shown.
+            scores the exchange after each memory, which needs a local model. A small model cites at chance.
+        margin: for `likelihood`, the nats by which a used memory beats the median of those shown. In pilots,
+            6 suited SmolLM2-360M and 10 SmolLM2-135M.
     """
 
     window_tokens: int = 1024
@@ -77,7 +78,7 @@ class Reflecting:
     system_prompt: str = "You are a helpful assistant with a memory of earlier conversations."
     memory_prompt: str = _EXTRACT
     answer_prompt: str = _ANSWER
-    attribution: str = "auto"
+    attribution: str = "citations"
     margin: float = 6.0
 
     def __post_init__(self) -> None:
