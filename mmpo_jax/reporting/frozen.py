@@ -68,6 +68,16 @@ def by_variant(runs: Sequence[SavedRun]) -> Iterator[tuple[str, SavedRun, list[R
             yield name, run, [row for row in run.metrics if row["method"] == variant]
 
 
+def last_evaluations(runs: Sequence[SavedRun]) -> dict[str, Sequence[Row]]:
+    """The episodes of each variant's last evaluation, under its name from `by_variant`."""
+    episodes: dict[str, Sequence[Row]] = {}
+    for name, run, rows in by_variant(runs):
+        evaluations = [row for row in rows if "eval/accuracy" in row]
+        if evaluations:
+            episodes[name] = trajectories.read(run.folder, episodes_name(evaluations[-1]))
+    return episodes
+
+
 def number_text(value: float | None) -> str:
     if value is None or math.isnan(value):
         return ""
@@ -90,11 +100,7 @@ def _numeric_keys(rows: Sequence[Row]) -> list[str]:
 
 
 def _heldout(runs: Sequence[SavedRun]) -> Table:
-    episodes = {}
-    for name, run, rows in by_variant(runs):
-        evaluations = [row for row in rows if "eval/accuracy" in row]
-        if evaluations:
-            episodes[name] = trajectories.read(run.folder, episodes_name(evaluations[-1]))
+    episodes = last_evaluations(runs)
     scores = list(dict.fromkeys(score for own in episodes.values() for row in own for score in row["scores"]))
     cells = []
     for name, own in episodes.items():

@@ -8,7 +8,8 @@ import pytest
 from mmpo_jax import chat
 from mmpo_jax.agents import ReflectiveMemory
 from mmpo_jax.banks import Bank
-from mmpo_jax.methods.rmm.reflection import read_topics
+from mmpo_jax.errors import UserError
+from mmpo_jax.methods.rmm.reflection import Reflecting, read_topics
 from mmpo_jax.rollout import Reply
 from tests import tiny
 from tests.served import prompt_of, serve
@@ -28,8 +29,8 @@ def scripted(**replies):
     )
 
 
-def tell(bank, model, *texts):
-    memory = ReflectiveMemory(bank, model)
+def tell(bank, model, *texts, **settings):
+    memory = ReflectiveMemory(bank, model, Reflecting(**settings))
     for text in texts:
         memory.note("user", text)
     memory.reflect()
@@ -45,6 +46,24 @@ def test_topics_are_added_then_merged_with_their_turns(bank):
     merged = ("topic", "The user lives in Porto now.", ["I live in Oslo", "I live in Porto"])
     assert tell(bank, model, "I live in Porto") == [hello, merged]
     assert bank.search("Porto now", 1)[0].text == merged[1]
+
+
+@pytest.mark.parametrize(("found_by", "first"), [("summary", "topic"), ("turns", "turn")])
+def test_a_vague_summary_hides_the_evidence_unless_topics_are_found_by_their_turns(bank, found_by, first):
+    model = scripted(extract="What the user likes is good soup. [1]")
+    tell(bank, model, "Good soup", "Nobody here likes rain more than me", found_by=found_by)
+    assert bank.search("What is it the user likes?", 1)[0].kind == first
+
+
+def test_a_merged_topic_is_found_by_its_old_and_its_new_turns(bank):
+    tell(bank, scripted(extract="The user lives in Oslo. [1]"), "I live in Oslo", found_by="turns")
+    model = scripted(extract="The user lives in Porto. [1]", place="1", merge="The user lives in Porto now.")
+    tell(bank, model, "I live in Porto", found_by="turns", merges=0.1)
+    [topic] = bank.list()
+    both = bank.embed(["user: I live in Oslo", "user: I live in Porto"]).sum(0)
+    assert topic.vector == pytest.approx(both / (both @ both) ** 0.5, abs=1e-6)
+    with pytest.raises(UserError, match=r"found_by cannot be 'turn'.*turns"):
+        Reflecting(found_by="turn")
 
 
 @pytest.mark.parametrize(

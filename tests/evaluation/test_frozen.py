@@ -90,6 +90,8 @@ def test_the_ablation_and_a_judge_added_later(tmp_path, capsys):
         assert last["no_memory"]["eval/recall_any"] == 0 and last["full_context"]["eval/recall_any"] == 1
         assert last["no_memory"]["eval/recall"] == 0 and last["full_context"]["eval/recall"] == 1
         assert last["rag"]["eval/turns_shown"] == 2 and last["rmm"]["reflection/added"] > 0
+        gains = capsys.readouterr().out.partition("Each method less rag")[2]
+        assert f"| full_context | {1 - last['rag']['eval/recall']:.3f} [" in gains
         asked = {row["id"] for step in (1, 2) for row in trajectories.read(tmp_path, f"rmm_step_00000{step}")}
         assert asked and not asked & {row["id"] for row in trajectories.read(tmp_path, "rmm_eval_step_000002")}
         assert all(row["question"].endswith("?") for row in trajectories.read(tmp_path, "rag_eval_start"))

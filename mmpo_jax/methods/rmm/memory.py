@@ -6,7 +6,7 @@ import dataclasses
 import datetime
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from mmpo_jax.config import Config
 from mmpo_jax.config.loading import read_options
 from mmpo_jax.data.dialogues import Session, Utterance
 from mmpo_jax.errors import UserError
+from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.methods.rmm.attribution import Exchange, likely_sources
 from mmpo_jax.methods.rmm.reflection import Asker, Reflecting, Said, Topic, echoes_example, read_place, read_topics
 from mmpo_jax.rollout import Call, Message, Reply
@@ -30,6 +31,7 @@ _TOPIC = "topic"
 _KINDS = (_OPEN, _TURN, _TOPIC)
 _OFFERED = 3  # the most stored topics that a new one is offered to merge into
 _RECENT_TURNS = 6  # how many turns of the current session stay in the prompt
+_REFLECTING_OPTIONS = ("attribution", "margin", "found_by")
 
 
 class _Note(NamedTuple):
@@ -40,13 +42,20 @@ class _Note(NamedTuple):
     covered: Collection[int]  # the ids of the turns that the summary may stand for
     into: Entry | None = None  # the stored topic that it merges into
 
+    def turns_vector(self) -> Annotated[HostArray, "D"]:
+        """The mean embedding of the turns that it stands for. A stored topic counts once for each of its turns."""
+        vectors = [turn.vector for turn in self.turns if turn.id in self.covered]
+        if self.into:
+            vectors += [self.into.vector] * len(self.into.data["turns"])
+        return np.mean(vectors, axis=0)
+
 
 def read_settings(config: Config) -> tuple[Reflecting, Reranking]:
     known = {**vars(Reranking()), "baseline": "mean"}
-    known |= {name: getattr(Reflecting, name) for name in ("covers", "merges", "attribution", "margin")}
+    known |= {name: getattr(Reflecting, name) for name in ("covers", "merges", *_REFLECTING_OPTIONS)}
     options = read_options("agent.options", config.agent.options, {key: (value,) for key, value in known.items()})
     reflecting = Reflecting.from_config(config, options.pop("covers"), options.pop("merges"))
-    reflecting = dataclasses.replace(reflecting, attribution=options.pop("attribution"), margin=options.pop("margin"))
+    reflecting = dataclasses.replace(reflecting, **{name: options.pop(name) for name in _REFLECTING_OPTIONS})
     try:
         options["baseline"] = None if options["baseline"] == "mean" else float(options["baseline"])
     except ValueError:
@@ -277,7 +286,10 @@ class ReflectiveMemory:
 
     def _file(self, window: Sequence[Entry], notes: Sequence[_Note]) -> None:
         """Replaces the window's open turns by the notes' topics. A turn that no note covers stays as its own memory."""
-        vectors = self.bank.embed([note.summary for note in notes])
+        if self.asker.settings.found_by == "turns":
+            vectors = [note.turns_vector() for note in notes]
+        else:
+            vectors = list(self.bank.embed([note.summary for note in notes]))
         replaced = [note.into for note in notes if note.into]
         with self.bank.transaction():
             if not all(self.bank.get(entry.id) for entry in (*window, *replaced)):

@@ -31,7 +31,8 @@ Keys:
   reranker.
 - `agent.options.covers`, `.merges`: the least similarity at which a summary stands for a turn, and at which a topic
   is offered for merging.
-- `agent.options.attribution`, `.margin`: how the memories used are found, as in `Reflecting`.
+- `agent.options.attribution`, `.margin`, `.found_by`: how the memories used are told, and how topics are retrieved, as
+  in `Reflecting`.
 """
 
 import functools
@@ -55,6 +56,7 @@ from mmpo_jax.experiment.models import open_model
 from mmpo_jax.methods import FrozenMethod, Journal
 from mmpo_jax.methods.journal import Results, Row
 from mmpo_jax.methods.rmm.citations import citation_metrics, citation_table
+from mmpo_jax.methods.rmm.gains import gain_table
 from mmpo_jax.methods.rmm.memory import ReflectiveMemory, read_settings, turns_of
 from mmpo_jax.methods.rmm.reflection import Said, spoken
 from mmpo_jax.reporting.comparison import SavedRun
@@ -132,7 +134,7 @@ class Rmm(FrozenMethod):
 
     @classmethod
     def tables(cls, runs: Sequence[SavedRun]) -> list[Table]:
-        return [citation_table(runs)]
+        return [citation_table(runs), gain_table(runs)]
 
     def _ask(self, journal: Journal, variant: str, step: int, asked: Sequence[Asking], *, learning: bool) -> Results:
         conversations = {one.user: one.conversation for one in asked} if variant in _STORES else {}

@@ -41,7 +41,7 @@ _TOPIC = re.compile(
 )
 _WORD = re.compile(r"\w+")
 _LONGEST_LINE = 2000
-_ATTRIBUTIONS = ("citations", "likelihood")
+_CHOICES = {"attribution": ("citations", "likelihood"), "found_by": ("summary", "turns")}
 
 
 class Topic(NamedTuple):
@@ -67,6 +67,8 @@ class Reflecting:
             scores the exchange after each memory, which needs a local model. A small model cites at chance.
         margin: for `likelihood`, the nats by which a used memory beats the median of those shown. In pilots,
             6 suited SmolLM2-360M and 10 SmolLM2-135M.
+        found_by: what retrieval compares a message with: a topic's `summary`, or the mean of the `turns` that it
+            stands for. A small model's summaries are so vague that they resemble any question about their speaker.
     """
 
     window_tokens: int = 1024
@@ -80,10 +82,13 @@ class Reflecting:
     answer_prompt: str = _ANSWER
     attribution: str = "citations"
     margin: float = 6.0
+    found_by: str = "summary"
 
     def __post_init__(self) -> None:
-        if self.attribution not in _ATTRIBUTIONS:
-            raise UserError(f"attribution cannot be {self.attribution!r}. {suggest(self.attribution, _ATTRIBUTIONS)}")
+        for name, choices in _CHOICES.items():
+            chosen = getattr(self, name)
+            if chosen not in choices:
+                raise UserError(f"{name} cannot be {chosen!r}. {suggest(chosen, choices)}")
         if not self.margin >= 0:
             raise UserError(f"The margin of attribution is {self.margin}. Make it 0 or more.")
         Template(self.memory_prompt).check("agent.memory_prompt", ["chunk"], ["speakers"])
