@@ -38,6 +38,7 @@ _NAMES = (
     "Adam Alice Anna Ben Carl Dan David Emma Eric Frank Grace Henry Jack Jane Kate Leo Lily Mark Mary Max Paul Peter "
     "Rose Ruth Sam Sarah Tim Tom"
 )
+_LAST_WORD = "please"
 _SIZES = {"train": 100_000, "eval": 10_000}
 _OPTIONS: dict[str, Sequence[Any]] = {
     "held_out": ("validation", "test"),
@@ -55,7 +56,7 @@ class _Wording(NamedTuple):
     codes_repeat: bool  # within a problem
     question: str
     fact: str
-    notes: str  # from the facts noted, or from their codes alone and the keys that are left
+    notes: str  # from the facts noted, or from their codes alone and the place in the question
     comma: str  # between keys
     semicolon: str  # between the codes of an answer
 
@@ -68,10 +69,10 @@ _WORDINGS = {
         _THINGS.split(),
         _NAMES.split(),
         codes_repeat=False,
-        question="Who has each of these: {}?",
+        question=f"Who has each of these: {{}}, {_LAST_WORD}?",
         fact="The {} is with {}.",
-        # Without a list of the keys left, a small model loses its place in a long question.
-        notes="Found: {codes}. Left: {left}.",
+        # The place quotes the last key and the word after it, which helps a small model to find the next key.
+        notes="Found: {codes}. Next: {place}",
         comma=", ",
         semicolon="; ",
     ),
@@ -176,7 +177,7 @@ def _teach(noted: Mapping[str, str], pages: Mapping[str, Sequence[str]], wording
         return wording.notes.format(
             facts="".join(wording.fact.format(key, noted[key]) for key in keys[:found]),
             codes=wording.semicolon.join(noted[key] for key in keys[:found]),
-            left=wording.comma.join(keys[found:]),
+            place=wording.comma.join([*keys, _LAST_WORD][max(found - 1, 0) : found + 1]),
         )
 
     for found, key in enumerate(keys):
