@@ -50,7 +50,7 @@ def _words(config: Config) -> None:
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
     config.task.update(headline="mean_em", chunk_tokens=2, options={"wording": "words", "fewest": 1, "care": 1.0})
     config.agent.update(name="consolidate", calls="brackets", memory_tokens=96, system_prompt="Search.")
-    config.agent.update(observation_prompt="{observation}")
+    config.agent.update(observation_prompt="{observation}", observation_tokens=16)
     config.algorithm.update(name="grpo", problems=4, probe_tokens=2)
     config.learner.update(learning_rate=1e-4, warmup_steps=2, row_tokens=512)
     config.warm_start.update(steps=45, problems=3, learning_rate=1.5e-3)

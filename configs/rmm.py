@@ -3,7 +3,7 @@
     python -m mmpo_jax.train --config=configs/rmm.py[:preset] [--config.task.eval_data=locomo10.json]
 
 The default runs the paper's ablation with SmolLM2-360M on one conversation, which is generated unless you name a file.
-docs/results.md has what to expect.
+It shows the machinery, and docs/results.md has the results of `locomo`.
 
     locomo  SmolLM2-135M learns on eight conversations of LoCoMo's file, and is scored on the last two
     smoke   a tiny model and hashed words, with no download

@@ -18,6 +18,7 @@ from mmpo_jax.experiment.sources import Source, open_source
 from mmpo_jax.models import Architecture, Decoder, make_mesh
 from mmpo_jax.models.sharding import check_divisible, resplit
 from mmpo_jax.models.weights import Tree
+from mmpo_jax.process import memory
 from mmpo_jax.process.runtime import configure_process
 from mmpo_jax.rollout.codec import Codec
 
@@ -54,6 +55,10 @@ class Model:
         With `training`, the KV cache leaves room for the optimiser's state.
         """
         config = self.config
+        if self.model.platform == "cpu":
+            cache_bytes = sizing.cpu_cache_bytes(config, self.model, memory.machine_bytes(), training=training)
+        else:
+            cache_bytes = sizing.cache_bytes(config, self.model, sizing.device_memory(self.model), training=training)
         return Engine(
             self.model,
             variables or self.engine_weights(),
@@ -61,7 +66,7 @@ class Model:
             max_rows=config.rollout.max_rows,
             row_tokens=config.learner.row_tokens,
             context=self.context,
-            cache_bytes=sizing.cache_bytes(config, self.model, sizing.device_memory(self.model), training=training),
+            cache_bytes=cache_bytes,
             expected=expected,
             draft_tokens=config.rollout.draft_tokens,
         )

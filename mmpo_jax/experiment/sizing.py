@@ -20,6 +20,7 @@ from mmpo_jax.models.weights import Tree, describe, describe_lora
 
 _USABLE = 0.9  # of a device's memory; the rest is for compiled code and the allocator's gaps
 _SPARE = 0.5  # of a CPU's memory: what a run may take to go faster. Other programs and the heap's gaps need the rest
+_CPU_CACHE = 1 / 3  # of the memory that a CPU's weights leave. An agent that appends keeps two caches alive
 
 
 def training_workload(config: Config) -> Workload:
@@ -38,7 +39,7 @@ def heldout_workload(config: Config, problems: int, samples: int = 1) -> Workloa
 
 
 def device_memory(model: Decoder) -> int:
-    """What JAX may use of each device. 0 on a CPU, where `rollout.max_rows` alone bounds the cache."""
+    """What JAX may use of each device. 0 on a CPU, which has the machine's memory."""
     stats = model.mesh.local_devices[0].memory_stats() or {}
     return 0 if model.platform == "cpu" else stats.get("bytes_limit", 0)
 
@@ -57,6 +58,17 @@ def cache_bytes(config: Config, model: Decoder, memory: float, *, training: bool
     left = _USABLE * memory - _resident_bytes(config, model, training=training) - working
     pools = 2 if work.appends else 1
     return max(1, int(left / pools))
+
+
+def cpu_cache_bytes(config: Config, model: Decoder, memory: float, *, training: bool) -> int:
+    """What a KV cache may take of a machine's `memory`, or 0 for no limit.
+
+    A mesh of CPUs has none, since its hosts may differ in memory and must agree on every shape.
+    """
+    if not memory or model.mesh.size > 1:
+        return 0
+    left = memory - _resident_bytes(config, model, training=training)
+    return max(1, int(_CPU_CACHE * left))
 
 
 def has_spare_memory(config: Config, model: Decoder, memory: float, side_by_side: int) -> bool:

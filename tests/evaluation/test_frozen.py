@@ -98,6 +98,9 @@ def test_the_ablation_and_a_judge_added_later(tmp_path, capsys):
         server.bodies.clear()
         evaluate.main([f"--workdir={tmp_path}", f"--config.judge.url={server.url}", "--config.judge.model=judge"])
         assert {body["model"] for body in server.bodies} == {"judge"} and "judged" in capsys.readouterr().out
+    # A folder that was pruned, or copied in part, still gets its report.
+    (tmp_path / "trajectories" / "rmm_eval_step_000002.jsonl").unlink()
+    assert "Each method less rag" in report([tmp_path]).read_text()
 
 
 def test_a_server_that_is_down_stops_the_run_and_teaches_nothing(tmp_path):

@@ -8,8 +8,10 @@ from benchmarks import work
 from mmpo_jax.backends.engine import sampling
 from mmpo_jax.backends.engine.blocks import Workload, plan, row_rung, row_rungs
 from mmpo_jax.backends.engine.cache import slot_bytes
+from mmpo_jax.config import load_config
 from mmpo_jax.experiment.building import build
-from mmpo_jax.process import compiling
+from mmpo_jax.experiment.models import open_model
+from mmpo_jax.process import compiling, memory
 from mmpo_jax.rollout.requests import Request, Sampling
 from mmpo_jax.training.trainer import Trainer
 from tests import tiny
@@ -33,6 +35,18 @@ def test_the_cache_keeps_within_its_memory_and_gives_the_same_replies(slots, exp
     replies = ids_of(engine.respond(requests(), Sampling()))
     assert most / 4 < sum(array.nbytes for array in jax.tree.leaves(engine._pool.caches)) <= most
     assert replies == ids_of(tiny.engine(STOP_IDS).respond(requests(), Sampling()))
+
+
+def test_a_cpu_decodes_fewer_calls_at_once_than_would_exhaust_the_machine(monkeypatch):
+    config = load_config("lookup:smoke")
+    config.mesh.update(data=1)
+    long_episodes = Workload(groups=64, group_size=1, turns=10, shared=256, own=10_000, reply=96, appends=True)
+    model = open_model(config)
+    unbounded = long_episodes.slots(64, 1) * slot_bytes(model.model)
+    monkeypatch.setattr(memory, "machine_bytes", lambda: unbounded)
+    engine = model.engine(expected=long_episodes)
+    two_caches = 2 * long_episodes.slots(engine.max_rows, 1, engine.max_slots) * slot_bytes(model.model)
+    assert unbounded / 4 < two_caches < unbounded
 
 
 @pytest.mark.parametrize(("row_tokens", "longest"), [(64, 0), (1000, 0), (1024, 3000), (16384, 7304)])

@@ -9,7 +9,7 @@ from mmpo_jax.evaluation.table import Table
 from mmpo_jax.reporting import frozen
 from mmpo_jax.reporting.comparison import SavedRun
 
-_SCORES = ("recall", "f1")
+_SCORES = ("recall", "recall_any", "f1")
 
 
 def gain_table(runs: Sequence[SavedRun]) -> Table:
@@ -27,7 +27,9 @@ def gain_table(runs: Sequence[SavedRun]) -> Table:
 
 
 def gain_text(own: Sequence[frozen.Row], plain: Sequence[frozen.Row], score: str) -> str:
-    """Both list the same questions in the same order. Older runs lack some scores, which gives an empty text."""
+    """Empty if the two do not list the same questions, or lack the score, as older runs do."""
+    if [row["id"] for row in own] != [row["id"] for row in plain]:
+        return ""
     pairs = [(one["scores"].get(score), other["scores"].get(score)) for one, other in zip(own, plain, strict=True)]
     gains = [first - second for first, second in pairs if first is not None and second is not None]
     return f"{mean_difference(np.array([gains])).text()} n={len(gains)}" if gains else ""

@@ -69,6 +69,7 @@ class Reflecting:
             6 suited SmolLM2-360M and 10 SmolLM2-135M.
         found_by: what retrieval compares a message with: a topic's `summary`, or the mean of the `turns` that it
             stands for. A small model's summaries are so vague that they resemble any question about their speaker.
+            With `turns`, `merges` too compares a new summary with a stored topic's turns, which are less like it.
     """
 
     window_tokens: int = 1024
