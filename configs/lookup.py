@@ -19,17 +19,22 @@ def get_config(preset: str = "default") -> Config:
     return from_preset("lookup", preset, presets)
 
 
-def _default(config: Config) -> None:
+def _task(config: Config) -> None:
     config.update(steps=40, checkpoint_every=500, saved_groups=2)
     config.task.update(name="lookup", reward="mean_em", headline="success", objectives=4, chunk_tokens=56)
-    config.agent.update(name="prune", calls="letters", memory_tokens=16, live_tokens=192, prune_every=1)
-    config.agent.update(task_prompt="{question}", observation_prompt="{id}:{observation}", memory_prompt="!")
-    config.algorithm.update(name="dcpo", problems=8, group_size=8, kl=0.0)
-    config.algorithm.update(probe_prompt="{question}~{memory}", probe_tokens=9)
+    config.agent.update(calls="letters", memory_tokens=16, task_prompt="{question}")
+    config.algorithm.update(problems=8, group_size=8, kl=0.0, probe_prompt="{question}~{memory}", probe_tokens=9)
     config.rollout.update(max_rows=128)
     config.learner.update(learning_rate=3e-4, warmup_steps=5, row_tokens=1024)
     config.warm_start.update(steps=800, problems=8, learning_rate=3e-3)
     config.eval.update(every=20, problems=256, temperature=1.0, methods=("agent",))
+
+
+def _default(config: Config) -> None:
+    _task(config)
+    config.agent.update(name="prune", live_tokens=192, prune_every=1)
+    config.agent.update(observation_prompt="{id}:{observation}", memory_prompt="!")
+    config.algorithm.update(name="dcpo")
 
 
 def _uneven(config: Config) -> None:
@@ -45,7 +50,7 @@ def _uneven(config: Config) -> None:
 
 
 def _words(config: Config) -> None:
-    _default(config)
+    _task(config)
     config.update(steps=0, checkpoint_every=20)
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
     config.task.update(headline="mean_em", chunk_tokens=2, options={"wording": "words", "fewest": 1, "care": 1.0})

@@ -14,6 +14,10 @@ It shows the machinery, and docs/results.md has the results of `locomo`.
 from mmpo_jax.config import Config, from_preset
 
 _METHODS = ("no_memory", "full_context", "rag", "topics_only", "reranker_only", "rmm")
+_TOPICS = (
+    "{chunk}\n\nList what is worth remembering about {speakers}. Write one line for each topic: a short sentence, "
+    "then the numbers of its turns in brackets. If there is nothing, write: none"
+)
 _ANSWER = "From earlier conversations:\n{memory}\n\nQuestion: {question}\nAnswer in a few words, or say 'unknown'."
 
 
@@ -44,7 +48,7 @@ def _locomo(config: Config) -> None:
     config.update(steps=50)
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct")
     config.task.update(headline="recall", chunk_tokens=256, options={"conversations": 0, "held_out_conversations": 2})
-    config.agent.update(memory_tokens=48, observation_tokens=96, answer_tokens=12)
+    config.agent.update(memory_tokens=48, observation_tokens=96, answer_tokens=12, memory_prompt=_TOPICS)
     # The speakers' names alone make two texts similar by about 0.4, so both thresholds are above their defaults.
     config.agent.update(options={"covers": 0.6, "merges": 0.8})
     config.agent.options.update(attribution="likelihood", margin=10.0, scale=40.0, found_by="turns")

@@ -15,8 +15,7 @@ from mmpo_jax.process.terminal import say
 from mmpo_jax.rollout import Episode, Problem, Steps
 from mmpo_jax.rollout.requests import Backend
 from mmpo_jax.scoring.rules import Rule
-from mmpo_jax.tasks import Reading
-from mmpo_jax.tasks.evidence import answer_sentences
+from mmpo_jax.tasks import Reading, answer_sentences
 
 
 def lowest_entropy(episodes: Sequence[Episode]) -> Episode:

@@ -83,7 +83,8 @@ def test_a_topic_that_cites_the_wrong_number_still_gets_its_turn(bank):
 
 def test_the_request_for_topics_names_each_speaker_once_and_as_text(bank):
     requests = []
-    memory = ReflectiveMemory(bank, lambda messages: requests.append(messages[-1]["content"]) or "none")
+    settings = Reflecting(memory_prompt="{chunk}\nWhat is worth remembering about {speakers}. ")
+    memory = ReflectiveMemory(bank, lambda messages: requests.append(messages[-1]["content"]) or "none", settings)
     for speaker in ("Ada", "{chunk}", "Ada"):
         memory.note(speaker, "Hello")
     memory.reflect()

@@ -13,9 +13,8 @@ from mmpo_jax.rollout.requests import Backend
 
 Said = Mapping[str, str]  # a turn: its id, speaker, text and date
 
-# Unless the request names the speakers, a small model repeats the example's reply.
 _EXTRACT = (
-    "{chunk}\n\nList what is worth remembering about {speakers}. Write one line for each topic: a short sentence, "
+    "{chunk}\n\nList what is worth remembering about the speakers. Write one line for each topic: a short sentence, "
     "then the numbers of its turns in brackets. If there is nothing, write: none"
 )
 _EXAMPLE = (
@@ -62,6 +61,7 @@ class Reflecting:
         merges: the least similarity at which a stored topic is offered for merging.
         system_prompt: of the call that answers.
         memory_prompt: asks for topics. It has the placeholder `{chunk}`, and may have `{speakers}`.
+            Unless it names the speakers, SmolLM2-135M repeats the example that comes before it.
         answer_prompt: asks for the answer. It has the placeholders `{memory}` and `{question}`.
         attribution: how the memories that an answer used are found. `citations` asks the model, and `likelihood`
             scores the exchange after each memory, which needs a local model. A small model cites at chance.
