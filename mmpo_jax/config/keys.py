@@ -291,7 +291,7 @@ KEYS = {
     "rollout.top_k": Key(0, "0 keeps all tokens", RL | SCORED | TRAINER),
     "rollout.max_rows": Key(
         64,
-        "the most calls decoded at once on each shard. Fewer are taken if the memory holds fewer, but not on a mesh of CPUs",
+        "the most calls decoded at once on each shard. Fewer if memory is short, except on a mesh of CPUs",
         FREE | RL,
         _ABOVE_0,
     ),
