@@ -7,6 +7,7 @@ Expect the warm start to teach the format. So few steps and questions show the m
 
     smoke      a few steps of a tiny model on generated questions, with no download
     documents  the default's model on your own files, which docs/data.md describes
+    laptop     the default's model with IGPO, for about two hours on one core. docs/results.md has what to expect
     small      Qwen2.5-0.5B with LoRA, for a Colab GPU or TPU
     one_gpu    Qwen2.5-7B with LoRA over a frozen bfloat16 base, for one 80 GB GPU
     paper_7b   all weights of Qwen2.5-7B in the paper's layout, for a pod
@@ -49,6 +50,20 @@ def _smoke(config: Config) -> None:
 def _documents(config: Config) -> None:
     _default(config)
     config.task.update(name="documents", fallback=False)
+
+
+def _laptop(config: Config) -> None:
+    _default(config)
+    config.update(steps=20, checkpoint_every=5)
+    config.task.fallback = False
+    # The warm start teaches what to do, so the prompts spend no tokens on instructions.
+    config.agent.memory_prompt = "Question: {question}\n\n{chunk}\n\nNotes: {memory}"
+    config.agent.answer_prompt = "Notes: {memory}\n\nQuestion: {question}"
+    config.agent.memory_tokens = 96
+    config.algorithm.update(name="igpo", problems=6, group_size=4, mini_batches=2)
+    config.learner.update(learning_rate=4e-4, warmup_steps=2, row_tokens=512)
+    config.warm_start.steps = 36
+    config.eval.problems = 100
 
 
 def _small(config: Config) -> None:
@@ -103,6 +118,7 @@ _PRESETS = {
     "default": _default,
     "smoke": _smoke,
     "documents": _documents,
+    "laptop": _laptop,
     "small": _small,
     "one_gpu": _one_gpu,
     "paper_7b": _paper_7b,
