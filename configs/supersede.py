@@ -5,6 +5,7 @@
 The default trains SmolLM2-135M with LoRA on generated conversations, in under an hour on one core. The warm start's
 teacher misses most changes, and RL has to learn not to. docs/results.md has what to expect.
 
+    even       `answer_value`, with rare plots as common in training as the others, so that it learns retractions
     smoke      a few steps of a tiny model, with no download
     paper_3b   Qwen2.5-3B with LoRA and notes of 300 characters, for one GPU. It has never run on one
 """
@@ -21,7 +22,8 @@ _ANSWER = "What you know of the user:\n{memory}\n\nThe user asks: {question}\nAn
 
 
 def get_config(preset: str = "default") -> Config:
-    return from_preset("supersede", preset, {"default": _default, "smoke": _smoke, "paper_3b": _paper_3b})
+    presets = {"default": _default, "even": _even, "smoke": _smoke, "paper_3b": _paper_3b}
+    return from_preset("supersede", preset, presets)
 
 
 def _task(config: Config) -> None:
@@ -42,6 +44,15 @@ def _default(config: Config) -> None:
     config.learner.update(learning_rate=2e-4, warmup_steps=3, row_tokens=512)
     config.warm_start.update(steps=80, problems=4, learning_rate=1.5e-3)
     config.eval.update(every=15, problems=64, lengths=(2, 4, 16, 48), memory_sizes=(72, 288))
+
+
+def _even(config: Config) -> None:
+    _default(config)
+    config.steps = 50
+    config.task.options = {"even_plots": True}
+    config.algorithm.name = "answer_value"
+    config.learner.learning_rate = 3e-4
+    config.eval.update(every=0, lengths=(), memory_sizes=(), methods=("agent",))
 
 
 def _smoke(config: Config) -> None:

@@ -104,6 +104,20 @@ def test_the_teacher_notes_a_change_only_with_care(care):
         assert task.score(Episode(history, answer=answer))["correct"] == (care or not history.stale)
 
 
+def test_even_plots_change_the_training_conversations_alone():
+    plain = setup(task__sessions=4).task
+    even = setup(task__sessions=4, task__options__even_plots=True).task
+
+    def share_unchanged(task):
+        histories = [task.problem("train", index, np.random.default_rng(index)) for index in range(800)]
+        return np.mean([not history.stale for history in histories])
+
+    # The first level has four plots, and `kept` has one of their seven units of weight.
+    assert share_unchanged(plain) == pytest.approx(1 / 7, abs=0.04)
+    assert share_unchanged(even) == pytest.approx(1 / 4, abs=0.04)
+    assert heldout_problems(even, 20) == heldout_problems(plain, 20)
+
+
 def test_notes_that_overrun_are_charged():
     history = History(id="", question="", chunks=(), answers=("Oslo",), stale=())
     episode = Episode(history, turns=[Turn("")] * 4, answer="Oslo", stats={"cuts": 2})

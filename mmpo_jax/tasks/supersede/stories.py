@@ -36,6 +36,7 @@ class Difficulty:
     plots: Sequence[str] = tuple(PLOTS)
     asides: Sequence[str] = ("chat", "others", "wish")
     asides_each: int = 1  # in a session
+    even_plots: bool = False  # whether all plots are equally likely, whatever their weights
 
 
 class Story(NamedTuple):
@@ -68,7 +69,7 @@ def tell(difficulty: Difficulty, split: str, rng: np.random.Generator) -> Story:
         # so it is then done only half the time.
         early = topic == asked and count > 1 and rng.random() >= (_IN_LAST_SESSION if count > 2 else 0.5)
         available = count - 1 if early else count
-        plots[topic] = _plot(difficulty.plots, available, rng)
+        plots[topic] = _plot(difficulty, available, rng)
         changes, _ = PLOTS[plots[topic]]
         events = list(_events(topic, changes, unused[topic], split, rng))
         chosen = np.sort(rng.permutation(available)[: len(events)])
@@ -96,13 +97,13 @@ def tell(difficulty: Difficulty, split: str, rng: np.random.Generator) -> Story:
     return Story(sessions, truths[1:], asked, question, plots[asked], current, stale)
 
 
-def _plot(allowed: Sequence[str], sessions: int, rng: np.random.Generator) -> str:
+def _plot(difficulty: Difficulty, sessions: int, rng: np.random.Generator) -> str:
     """Draws, by weight, one of the allowed plots that fit in this many sessions."""
     weighted = []
-    for name in allowed:
+    for name in difficulty.plots:
         changes, weight = PLOTS[name]
         if len(changes) < sessions:
-            weighted += [name] * weight
+            weighted += [name] * (1 if difficulty.even_plots else weight)
     return _pick(weighted, rng)
 
 

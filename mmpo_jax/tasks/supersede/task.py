@@ -32,6 +32,7 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "care": (0.3,),
     "promote_at": (0.8,),
     "kind": ("",),
+    "even_plots": (False,),
 }
 
 
@@ -104,7 +105,10 @@ class Supersede(Task):
             return self._recorded(self._real[split], index, split)
         name = split if split == "train" else self._options["held_out"]
         level = self.state["level"] if split == "train" else None
-        difficulty = self._full if level is None else curriculum.difficulty(level, self._full)
+        difficulty = self._full
+        if level is not None:
+            difficulty = curriculum.difficulty(level, self._full)
+            difficulty = dataclasses.replace(difficulty, even_plots=self._options["even_plots"])
         rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
         story = tell(difficulty, name, rng)
         while split == "eval" and self._plot and story.plot != self._plot:
