@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mmpo_jax.data import Example, read_qa
-from mmpo_jax.evaluation.statistics import estimate, mean_difference
+from mmpo_jax.evaluation.statistics import mean_difference
 from mmpo_jax.evaluation.table import Table
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.scoring import normalise
@@ -58,7 +58,8 @@ def compare(examples: Sequence[Example], evaluations: Sequence[Sequence[Row]]) -
 
 
 def _mean(values: Mapping[str, float]) -> str:
-    return f"{estimate(list(values.values())).mean:.3f} (n={len(values)})"
+    mean = np.mean(list(values.values())) if values else np.nan
+    return f"{mean:.3f} (n={len(values)})"
 
 
 if __name__ == "__main__":

@@ -102,8 +102,10 @@ def _plot(difficulty: Difficulty, sessions: int, rng: np.random.Generator) -> st
     weighted = []
     for name in difficulty.plots:
         changes, weight = PLOTS[name]
+        if difficulty.even_plots:
+            weight = 1
         if len(changes) < sessions:
-            weighted += [name] * (1 if difficulty.even_plots else weight)
+            weighted += [name] * weight
     return _pick(weighted, rng)
 
 
