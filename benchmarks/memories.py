@@ -17,6 +17,7 @@ from mmpo_jax.evaluation.statistics import mean_difference
 from mmpo_jax.evaluation.table import Table
 from mmpo_jax.runs.files import read_lines
 from mmpo_jax.scoring import normalise
+from mmpo_jax.segments import sentence_spans
 
 Row = Mapping[str, Any]
 
@@ -27,6 +28,8 @@ def measure(row: Row, example: Example) -> dict[str, float]:
     held = normalise(memory, example.normal_form)
     measures = {"F1": row["scores"].get("f1", 0.0), "exact match": row["scores"].get("em", 0.0)}
     measures["characters in the last memory"] = len(memory)
+    sentences = [memory[start:end].strip() for start, end in sentence_spans(memory)]
+    measures["it repeats a sentence"] = float(len(set(sentences)) < len(sentences))
     evidence = set(normalise(" ".join(example.supporting), example.normal_form).split())
     if evidence:
         measures["its evidence recall"] = len(evidence.intersection(held.split())) / len(evidence)

@@ -17,6 +17,12 @@ def test_a_memory_holds_an_answer_only_as_whole_words():
     assert "F1 where it does" not in missed
 
 
+def test_only_a_whole_sentence_counts_as_repeated():
+    repeats = {"It formed. It split. It formed.": 1, "It formed. It formed in Hanna.": 0, "": 0}
+    for memory, expected in repeats.items():
+        assert measure(row(BAND, memory, 0.0), BAND)["it repeats a sentence"] == expected
+
+
 def test_no_memory_is_asked_to_hold_a_yes_or_no():
     assert "it holds the answer" not in measure(row(BOTH, "no", 1.0), BOTH)
 
