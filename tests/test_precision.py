@@ -10,7 +10,7 @@ import pytest
 from mmpo_jax import checkup
 from mmpo_jax.backends.engine import cache
 from mmpo_jax.backends.engine.engine import Engine
-from mmpo_jax.kernels import choosing
+from mmpo_jax.kernels import choosing, logprobs_and_entropy
 from mmpo_jax.models import products
 from mmpo_jax.rollout.requests import Sampling
 from mmpo_jax.rollout.runner import run_episodes
@@ -54,6 +54,22 @@ def test_only_a_cpu_takes_bfloat16_gradients_through_float32(platform, sums):
     text = gradient.trace(x, x).lower(lowering_platforms=(platform,)).as_text()
     signatures = [line.rpartition(" : ")[2] for line in text.splitlines() if "dot_general" in line]
     assert signatures == [f"(tensor<8x8xbf16>, tensor<8x8xbf16>) -> tensor<8x8x{sums}>"] * 2
+
+
+def head_loss(hidden, unembed):
+    return logprobs_and_entropy(hidden, unembed, jnp.zeros(len(hidden), int), dtype="bfloat16")[0].sum()
+
+
+def wide_loss(x, matrix):
+    return products.linear(x, matrix, wide=True).sum()
+
+
+@pytest.mark.parametrize("function", [products.cpu_linear, jax.grad(wide_loss, (0, 1)), jax.grad(head_loss, (0, 1))])
+def test_no_bfloat16_operand_is_transposed_which_a_cpu_would_do_in_a_float32_copy(function):
+    operands = jnp.ones((8, 16), "bfloat16"), jnp.ones((32, 16), "bfloat16")
+    text = jax.jit(function).trace(*operands).lower(lowering_platforms=("cpu",)).as_text()
+    assert any("dot_general" in line and "xbf16>" in line for line in text.splitlines())
+    assert not any("stablehlo.transpose" in line and "xbf16>" in line for line in text.splitlines())
 
 
 def test_a_cpus_bfloat16_product_is_rounded_once_and_has_a_forward_derivative():

@@ -109,8 +109,10 @@ class _Settings(NamedTuple):
     size: int  # of a chunk
     dtype: str
 
-    def product(self, left: Array, right: Array) -> Array:
-        return jnp.matmul(left.astype(self.dtype), right.astype(self.dtype), preferred_element_type=jnp.float32)
+    def product(self, subscripts: str, left: Array, right: Array) -> Array:
+        """Takes subscripts, because on a CPU XLA turns a transposed bfloat16 operand into a float32 copy."""
+        operands = left.astype(self.dtype), right.astype(self.dtype)
+        return jnp.einsum(subscripts, *operands, preferred_element_type=jnp.float32)
 
 
 def _chunk(
@@ -121,7 +123,8 @@ def _chunk(
     start = jnp.minimum(index * size, unembed.shape[0] - size)
     ids = start + jnp.arange(size)
     weights = lax.dynamic_slice_in_dim(unembed, start, size)
-    return ids, weights, jnp.where(ids >= index * size, settings.product(hidden, weights.T), MASKED)
+    logits = settings.product("nd,cd->nc", hidden, weights)
+    return ids, weights, jnp.where(ids >= index * size, logits, MASKED)
 
 
 def _forward(settings: _Settings, unembed: Array, hidden: Array, targets: Array) -> tuple[Array, Array, Array]:
@@ -162,10 +165,10 @@ def _backward(
         is_target = (ids == targets[:, None]) & (ids >= index * size)
         d_logits = d_logprob * (is_target - probs) + probs * (d_total - d_entropy * (logprobs + entropy))
         if d_unembed is not None:
-            d_weights = settings.product(d_logits.T, hidden).astype(unembed.dtype)
+            d_weights = settings.product("nc,nd->cd", d_logits, hidden).astype(unembed.dtype)
             d_weights += lax.dynamic_slice_in_dim(d_unembed, ids[0], size)
             d_unembed = lax.dynamic_update_slice_in_dim(d_unembed, d_weights, ids[0], 0)
-        return d_unembed, d_hidden + settings.product(d_logits, weights)
+        return d_unembed, d_hidden + settings.product("nc,cd->nd", d_logits, weights)
 
     return lax.fori_loop(0, -(-unembed.shape[0] // size), add_chunk, (d_unembed, jnp.zeros_like(hidden)))
 

@@ -210,7 +210,7 @@ class Decoder(nn.Module):
         positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
         hidden, _ = self.forest(ids, positions, jnp.full(ids.shape, ids.shape[1]))
         unembed = unembedding({"params": self.weights}).astype(hidden.dtype)
-        return jnp.matmul(hidden, unembed.T, preferred_element_type=jnp.float32)
+        return jnp.einsum("btw,vw->btv", hidden, unembed, preferred_element_type=jnp.float32)
 
     def forest(
         self,

@@ -28,7 +28,7 @@ def cpu_linear(
     """`linear` for a CPU, whose bfloat16 instructions XLA uses only where the result is float32."""
     if wide or x.dtype == jnp.float32:
         return linear(x, matrix, wide=wide)
-    return _through_float32(x, matrix.astype(x.dtype).T)
+    return _through_float32("ni,oi->no", x, matrix.astype(x.dtype))
 
 
 def linear_for(platform: str) -> Linear:
@@ -46,8 +46,19 @@ def adapted(
     return (linear(x, matrix, wide=True) + linear(linear(x, a), b, wide=True)).astype(x.dtype)
 
 
-def _through_float32(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32).astype(left.dtype)
+def _through_float32(subscripts: str, left: Array, right: Array) -> Array:
+    """Takes subscripts, because on a CPU XLA turns a transposed bfloat16 operand into a float32 copy."""
+    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32).astype(left.dtype)
+
+
+def _narrow(subscripts: str, left: Array, right: Array) -> Array:
+    """A product that is rounded to the operands' precision, in the fastest form for the platform."""
+    return jax.lax.platform_dependent(
+        left,
+        right,
+        cpu=functools.partial(_through_float32, subscripts),
+        default=functools.partial(jnp.einsum, subscripts),
+    )
 
 
 @jax.custom_vjp
@@ -59,8 +70,7 @@ def _wide_gradients(saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Ar
     """JAX's own rule would multiply in float32, at half the speed or less."""
     x, matrix = saved
     d_out = d_out.astype(x.dtype)
-    product = functools.partial(jax.lax.platform_dependent, cpu=_through_float32, default=jnp.matmul)
-    return product(d_out, matrix), product(d_out.T, x)
+    return _narrow("no,oi->ni", d_out, matrix), _narrow("no,ni->oi", d_out, x)
 
 
 _wide.defvjp(lambda x, matrix: (_wide(x, matrix), (x, matrix)), _wide_gradients)
