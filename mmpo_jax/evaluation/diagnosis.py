@@ -12,25 +12,22 @@ on at least 10 questions. With only some it is `in part`. With none it is `no` i
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
-from typing import Annotated
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from mmpo_jax.algorithms.probe import ANCHORS, Probe
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import overridden
 from mmpo_jax.config.schema import length_unit
-from mmpo_jax.evaluation import ranking, statistics
-from mmpo_jax.evaluation.memories import KINDS, known_memories
+from mmpo_jax.evaluation import measuring, ranking, statistics
+from mmpo_jax.evaluation.measuring import Question
+from mmpo_jax.evaluation.memories import KINDS
 from mmpo_jax.evaluation.statistics import FEWEST, Estimate
 from mmpo_jax.evaluation.table import Table
 from mmpo_jax.experiment.problems import heldout_problems
-from mmpo_jax.experiment.setup import Groups, Setup, prepare_heldout
-from mmpo_jax.kernels.arrays import HostArray
+from mmpo_jax.experiment.setup import Setup, prepare_heldout
 from mmpo_jax.process.terminal import announce, say
-from mmpo_jax.rollout import Episode, Turn
 from mmpo_jax.runs.files import write_json, write_text
 from mmpo_jax.runs.record import make_record
 from mmpo_jax.runs.results import claim_results
@@ -61,6 +58,8 @@ class Diagnosis:
 def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosis:
     """Ranks memories of known quality, and `eval.samples` rollouts, for each of `eval.problems` questions.
 
+    If it is stopped, the same call goes on after the last batch of questions that it finished.
+
     Args:
         config: of a local model.
         out: the folder under which results go. By default they go into the run, or under `runs/`.
@@ -74,45 +73,18 @@ def probe(config: Config, out: str | os.PathLike[str] | None = None) -> Diagnosi
     announce(record)
     problems = heldout_problems(setup.task, config.eval.problems)
     probes = _probes(setup)
-    measures = {}
-    known = [
-        known_memories(p, problems[i + 1 :] + problems[:i], config.agent.empty_memory) for i, p in enumerate(problems)
-    ]
-    built = [
-        [Episode(p, turns=[Turn(m) for m in memories.values()])] for p, memories in zip(problems, known, strict=True)
-    ]
+    name = f"probe_{config.task[length_unit(config.task)]}_n{len(problems)}"
     with claim_results(record, out) as folder:
-        engine = setup.opened.engine()
-        with tqdm(desc="rollouts", unit="round") as bar:
-            rollouts = setup.play_heldout(engine, problems, several=True, keep_calls=False, before_round=bar.update)
-        ranking.measure_labelled(setup, engine, built, rollouts)
-        known_turns = [dict(zip(kinds, e.turns, strict=True)) for kinds, (e,) in zip(known, built, strict=True)]
-        signals: ranking.Ranking = {}
-        for anchor, prober in tqdm(probes.items(), "probing", unit="anchor"):
-            prober.measure(built, engine)
-            prober.measure(rollouts, engine, turns=_first_and_last)
-            if not signals or prober == setup.probe:  # training would use the config's own anchor
-                signals = ranking.rank(known_turns, rollouts, config.task.headline)
-            entropies = [
-                {kind: turn.entropy for kind, turn in turns.items()}
-                for turns, (episode,) in zip(known_turns, built, strict=True)
-                if episode.failure is None
-            ]
-            measures[anchor] = _rankings(entropies) | _correlations(rollouts, config.task.headline)
-        score = np.mean([episode.scores[config.task.headline] for group in rollouts for episode in group])
-        label = ", on GENERATED DATA" if setup.task.generated else ""
-        caption = (
-            f"Belief entropy in nats [95% interval]{label}. The score is "
-            f"{config.task.headline}, with a mean of {score:.3f} over {config.eval.samples} rollouts a question."
-        )
-        unprobed = sum(not e.turns or e.failure is not None for group in rollouts for e in group)
-        if unprobed:
-            caption += f" The correlations leave out {unprobed} that failed or wrote no memory."
+        progress = measuring.progress_file(setup, probes, folder / name)
+        questions = measuring.measure(setup, probes, problems, progress)
+        measures = {anchor: _rankings(questions, anchor) | _correlations(questions, anchor) for anchor in probes}
+        signals = ranking.rank(questions)
+        caption = _caption(setup, questions)
         diagnosis = Diagnosis(measures, verdict(measures), caption, signals, ranking.recommendation(signals))
-        name = f"probe_{config.task[length_unit(config.task)]}_n{len(problems)}"
         write_text(folder / f"{name}.md", diagnosis.markdown())
         tables = {"measures": _as_dicts(measures), "signals": _as_dicts(signals)}
         write_json(folder / f"{name}.json", vars(diagnosis) | tables)
+        measuring.forget(progress)
     say(f"results: {folder}")
     return diagnosis
 
@@ -168,16 +140,28 @@ def _probes(setup: Setup) -> dict[str, Probe]:
     return {name: dataclasses.replace(setup.probe, anchor=anchor) for name, anchor in ANCHORS.items()} | own
 
 
-def _first_and_last(turns: list[Turn]) -> list[Turn]:
-    return turns[:1] + turns[-1:]
+def _caption(setup: Setup, questions: Sequence[Question]) -> str:
+    score = np.mean([question["scores"] for question in questions])
+    label = ", on GENERATED DATA" if setup.task.generated else ""
+    caption = (
+        f"Belief entropy in nats [95% interval]{label}. The score is {setup.config.task.headline}, "
+        f"with a mean of {score:.3f} over {setup.config.eval.samples} rollouts a question."
+    )
+    # A rollout that fails under one anchor stays failed, so the last anchor lacks the most.
+    last_anchor = list(questions[0]["entropies"])[-1]
+    unprobed = sum(question["entropies"][last_anchor]["last"].count(None) for question in questions)
+    if unprobed:
+        caption += f" The correlations leave out {unprobed} that failed or wrote no memory."
+    return caption
 
 
 def _lower(kind: str) -> str:
     return f"share with gold lower than {kind}"
 
 
-def _rankings(entropies: list[dict[str, float | None]]) -> dict[str, Estimate]:
-    table = np.array([[row.get(kind) for kind in KINDS] for row in entropies], float).reshape(-1, len(KINDS))
+def _rankings(questions: Sequence[Question], anchor: str) -> dict[str, Estimate]:
+    known = [question["entropies"][anchor]["known"] for question in questions]
+    table = np.array([[by_kind.get(kind) for kind in KINDS] for by_kind in known], float)
     measured = zip(KINDS, table.T, np.isfinite(table.T), strict=True)
     kinds = {kind: (column, has) for kind, column, has in measured if has.any()}
     means = {f"entropy of {kind}": statistics.estimate(column[has]) for kind, (column, has) in kinds.items()}
@@ -188,18 +172,17 @@ def _rankings(entropies: list[dict[str, float | None]]) -> dict[str, Estimate]:
     }
 
 
-def _correlations(rollouts: Groups, headline: str) -> dict[str, Estimate]:
-    def each(value: Callable[[Episode], float | None]) -> Annotated[HostArray, "N G"]:
-        return np.array([[value(e) if e.turns and e.failure is None else None for e in g] for g in rollouts], float)
-
-    score, last = each(lambda e: e.scores[headline]), each(lambda e: e.turns[-1].entropy)
-    change = last - each(lambda e: e.turns[0].entropy)
+def _correlations(questions: Sequence[Question], anchor: str) -> dict[str, Estimate]:
+    score = np.array([question["scores"] for question in questions])
+    first = np.array([question["entropies"][anchor]["first"] for question in questions], float)
+    last = np.array([question["entropies"][anchor]["last"] for question in questions], float)
+    score[np.isnan(last)] = np.nan
     measures = {
         _WITHIN: statistics.correlation(last, score, within=True),
         "r(last entropy, score)": statistics.correlation(last, score),
-        "r(last less first entropy, score)": statistics.correlation(change, score),
+        "r(last less first entropy, score)": statistics.correlation(last - first, score),
     }
-    if hasattr(rollouts[0][0].problem, "uncertainty"):  # a problem that knows how much a memory leaves open
-        exact = each(lambda e: e.problem.uncertainty(e.turns[-1].memory))  # type: ignore[attr-defined]
+    if questions[0]["uncertainty"]:
+        exact = np.array([question["uncertainty"] for question in questions], float)
         measures["r(last entropy, exact uncertainty)"] = statistics.correlation(last, exact)
     return measures

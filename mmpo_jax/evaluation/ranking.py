@@ -1,20 +1,16 @@
 """Ranks the signals by how well each tells a question's better rollouts from its worse, and names an algorithm."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from mmpo_jax.algorithms import Group, signal_value
 from mmpo_jax.algorithms.signals import KINDS
-from mmpo_jax.backends import Policy
 from mmpo_jax.evaluation import statistics
+from mmpo_jax.evaluation.measuring import Question
 from mmpo_jax.evaluation.statistics import FEWEST, Estimate
 from mmpo_jax.evaluation.table import Table
 from mmpo_jax.experiment import registry
-from mmpo_jax.experiment.setup import Groups, Setup
-from mmpo_jax.rollout import Episode, Turn
 
 Ranking: TypeAlias = Mapping[str, Mapping[str, Estimate]]  # by signal, the best first, and then by measure
 
@@ -23,24 +19,13 @@ _VARIES = "share of questions where it varies"
 _RIVALS = "empty", "distractor", "wrong"
 
 
-def measure_labelled(setup: Setup, policy: Policy, built: Groups, rollouts: Groups) -> None:
-    """Sets the signals that need a label, on the built memories and on each rollout's last."""
-    # As the only turn of an episode, a memory counts as written after the whole text.
-    singles = [Episode(episode.problem, turns=[turn]) for (episode,) in built for turn in episode.turns]
-    finished = [episode for episode in itertools.chain(*rollouts) if episode.failure is None]
-    singles += [Episode(episode.problem, turns=episode.turns[-1:]) for episode in finished]
-    for name, kind in KINDS.items():
-        signal = registry.make_signal(name, setup.config, setup.agent, required=False)
-        if kind.needs and signal:
-            signal([singles], policy)
-
-
-def rank(known: Sequence[Mapping[str, Turn]], rollouts: Groups, headline: str) -> Ranking:
-    """Of the signals that were measured. `known` has each question's built memories, by kind."""
-    scores = np.array([[episode.scores[headline] for episode in group] for group in rollouts])
+def rank(questions: Sequence[Question]) -> Ranking:
+    """Of the signals that were measured."""
+    scores = np.array([question["scores"] for question in questions])
+    known = [question["signals"]["known"] for question in questions]
     ranking = {}
     for name in KINDS:
-        values = np.array([_last_values(group, name) for group in rollouts])
+        values = np.array([[last.get(name) for last in question["signals"]["last"]] for question in questions], float)
         if np.isnan(values).all():
             continue
         varies = [len(set(own[np.isfinite(own)])) > 1 for own in values]
@@ -76,19 +61,8 @@ def recommendation(ranking: Ranking) -> str:
     )
 
 
-def _last_values(group: Group, name: str) -> list[float]:
-    values = []
-    for episode in group:
-        is_measured = episode.failure is None and episode.turns and name in episode.turns[-1].signals
-        values.append(signal_value(episode.turns[-1], name) if is_measured else np.nan)
-    return values
-
-
-def _share_above(known: Sequence[Mapping[str, Turn]], rival: str, name: str) -> Estimate:
+def _share_above(known: Sequence[Mapping[str, Mapping[str, float]]], rival: str, name: str) -> Estimate:
     """The share of questions whose gold memory has the higher value. A tie counts half."""
-    wins = []
-    for turns in known:
-        pair = [turns[kind] for kind in ("gold", rival) if kind in turns and name in turns[kind].signals]
-        if len(pair) == 2:
-            wins.append((np.sign(signal_value(pair[0], name) - signal_value(pair[1], name)) + 1) / 2)
-    return statistics.estimate(wins)
+    pairs = np.array([[by_kind.get(kind, {}).get(name) for kind in ("gold", rival)] for by_kind in known], float)
+    leads = pairs[:, 0] - pairs[:, 1]
+    return statistics.estimate((np.sign(leads[np.isfinite(leads)]) + 1) / 2)

@@ -113,3 +113,31 @@ def test_without_supporting_sentences_only_the_rollouts_count(tmp_path):
     data.write_text(json.dumps([{"question": q, "answer": "a", "context": f"text {q}"} for q in "xy"]))
     diagnosis = probe(tiny.smoke(task__eval_data=data, eval__samples=2), tmp_path)
     assert all(name.startswith("r(") for name in diagnosis.measures["gap"]) and "cannot tell" in diagnosis.verdict
+
+
+def test_a_stopped_probe_resumes_and_finds_what_an_unbroken_one_does(tmp_path, monkeypatch):
+    asked = []
+
+    class Stopping(Oracle):
+        def respond(self, requests, sampling):
+            groups = {request.group for request in requests if request.seed}
+            if stop_at in groups:
+                raise KeyboardInterrupt
+            asked.extend(groups)
+            records = super().respond(requests, sampling)
+            return [dataclasses.replace(record, entropy=float(record.prompt.mean())) for record in records]
+
+    monkeypatch.setattr(Model, "engine", lambda opened: Stopping(prepare(opened.config), 1))
+    in_fours = tiny.smoke("lab", eval__problems=14, eval__samples=4, rollout__max_rows=16)
+    stop_at = 9
+    with pytest.raises(KeyboardInterrupt):
+        probe(in_fours, tmp_path / "stopped")
+    with pytest.raises(KeyboardInterrupt):  # other settings neither read nor replace what was saved
+        probe(tiny.smoke("lab", eval__problems=14, eval__samples=2, rollout__max_rows=16), tmp_path / "stopped")
+    stop_at = None
+    asked.clear()
+    resumed = probe(in_fours, tmp_path / "stopped")
+    assert set(asked) == set(range(8, 14))
+    unbroken = probe(tiny.smoke("lab", eval__problems=14, eval__samples=4), tmp_path / "unbroken")
+    assert resumed.markdown() == unbroken.markdown()
+    assert not list(tmp_path.glob("unbroken/*/*.jsonl"))
