@@ -5,7 +5,7 @@
 The default trains SmolLM2-135M with LoRA on generated conversations, in under an hour on one core. The warm start's
 teacher misses most changes, and RL has to learn not to. docs/results.md has what to expect.
 
-    even       `answer_value`, with rare plots as common in training as the others, so that it learns retractions
+    even       `answer_value`, with a better teacher and all plots equally common, so that it learns retractions
     smoke      a few steps of a tiny model, with no download
     paper_3b   Qwen2.5-3B with LoRA and notes of 300 characters, for one GPU. It has never run on one
 """
@@ -48,10 +48,12 @@ def _default(config: Config) -> None:
 
 def _even(config: Config) -> None:
     _default(config)
-    config.steps = 50
-    config.task.options = {"even_plots": True}
-    config.algorithm.name = "answer_value"
+    config.steps = 45
+    # A teacher that follows more changes shows how they differ from distractors, which RL is slow to find out.
+    config.task.options = {"even_plots": True, "care": 0.6}
+    config.algorithm.update(name="answer_value", problems=6, group_size=5)
     config.learner.learning_rate = 3e-4
+    config.warm_start.steps = 100
     config.eval.update(every=0, lengths=(), memory_sizes=(), methods=("agent",))
 
 
