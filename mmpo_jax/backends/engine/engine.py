@@ -5,7 +5,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from mmpo_jax.backends.engine.cursors import Cursors, empty_prompts, idle_cursor
 from mmpo_jax.backends.engine.decode import Progress, decode
 from mmpo_jax.backends.engine.prefill import Batch, hidden_states, prefill
 from mmpo_jax.backends.engine.prefill import compile_ahead as compile_prefill
+from mmpo_jax.backends.engine.replies import Sampled, as_records, collect
 from mmpo_jax.backends.engine.reuse import Pool, Seat
 from mmpo_jax.backends.engine.scoring import blank_batches, micro_batches, pack_evenly, score_hidden
 from mmpo_jax.backends.engine.weights import engine_weights, head
@@ -34,13 +35,6 @@ from mmpo_jax.rollout.requests import Request, Sampling
 
 # Stop strings need the tokenizer, so the loop returns to the host this often while a request has any.
 _STOP_STRING_PASSES = 16
-
-
-class _Sampled(NamedTuple):
-    ids: Annotated[HostArray, "L"]
-    logprobs: Annotated[HostArray, "L"]
-    entropy: float
-    stopped: bool  # by a stop string
 
 
 class Engine(Policy):
@@ -170,9 +164,9 @@ class Engine(Policy):
             sampled.append(replies[number])
             if self._pool and number in seats:
                 self._pool.seats[request.seed] = seats[number]
-        return self._records(requests, sampled)
+        return as_records(self.codec, requests, sampled)
 
-    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> tuple[dict[int, _Sampled], dict[int, Seat]]:
+    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> tuple[dict[int, Sampled], dict[int, Seat]]:
         """Each request's reply by its index, and where the new pool holds those that it still does."""
         shards = row_shards(self.model.mesh)
         blocks, shape = plan(requests, self.max_rows, shards, self.max_slots, self.expected)
@@ -187,7 +181,7 @@ class Engine(Policy):
         switching = False  # whether the loop returned only to change its width
         seated: dict[int, Block] = {}
         last_seated: dict[int, Block] = {}
-        replies: dict[int, _Sampled] = {}
+        replies: dict[int, Sampled] = {}
         max_passes = _STOP_STRING_PASSES if any(request.stop for request in requests) else shape.own
         while waiting or seated:
             free = [] if switching else _even_places(seated, shards, each)
@@ -222,7 +216,7 @@ class Engine(Policy):
             self.decode_passes += int(progress.passes)
             switching = int(progress.width_index) != width_index
             width_index = int(progress.width_index)
-            self._collect(requests, cursors, checked, seated, replies)
+            collect(self.codec, requests, cursors, checked, seated, replies)
 
         seats: dict[int, Seat] = {}
         for place, block in last_seated.items():
@@ -275,49 +269,6 @@ class Engine(Policy):
             return last.caches, None  # what it still holds is masked, and then overwritten
         del last  # frees it before the next is made
         return empty_cache(self.model, shape), None
-
-    def _collect(
-        self,
-        requests: Sequence[Request],
-        cursors: Cursors,
-        checked: Annotated[HostArray, "B R"],
-        seated: dict[int, Block],
-        replies: dict[int, _Sampled],
-    ) -> None:
-        """Adds the replies that have ended, and frees the blocks that have no other.
-
-        The first `checked` tokens of each row are known to complete no stop string.
-        """
-        for place, block in list(seated.items()):
-            for row, index in enumerate(block.members):
-                if index in replies:
-                    continue
-                seat = place, row
-                ids = cursors.ids[seat][: cursors.count[seat]]
-                cut = self._stop_string_end(ids, checked[seat], requests[index].stop)
-                if cut or not cursors.running[seat]:
-                    kept = slice(cut or len(ids))
-                    entropy = float(cursors.entropies[seat][kept].mean())
-                    replies[index] = _Sampled(ids[kept].copy(), cursors.logprobs[seat][kept].copy(), entropy, bool(cut))
-                    cursors.running[seat] = False
-            if not cursors.running[place].any():
-                del seated[place]
-
-    def _records(self, requests: Sequence[Request], sampled: Sequence[_Sampled]) -> list[CallRecord]:
-        texts = self.codec.replies([one.ids for one in sampled], stopped=[one.stopped for one in sampled])
-        return [
-            CallRecord(request.prompt, one.ids.copy(), one.logprobs.copy(), one.entropy, text)
-            for request, one, text in zip(requests, sampled, texts, strict=True)
-        ]
-
-    def _stop_string_end(self, ids: Annotated[HostArray, "L"], checked: int, stops: Sequence[str]) -> int | None:
-        def completes(length: int) -> bool:
-            text = self.codec.decode(ids[:length])
-            return any(stop in text for stop in stops)
-
-        if not stops or not completes(len(ids)):
-            return None
-        return next(filter(completes, range(checked + 1, len(ids))), len(ids))
 
     def _choose(self, requests: Sequence[Request], sampling: Sampling) -> list[CallRecord]:
         """Draws among the choices by the probability of writing each and then stopping."""
