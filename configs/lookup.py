@@ -53,12 +53,12 @@ def _words(config: Config) -> None:
     _task(config)
     config.update(steps=0, checkpoint_every=20)
     config.model.update(name="HuggingFaceTB/SmolLM2-135M-Instruct", lora_rank=8)
-    config.task.update(headline="mean_em", chunk_tokens=2, options={"wording": "words", "fewest": 1, "care": 1.0})
-    config.agent.update(name="consolidate", calls="brackets", memory_tokens=96, system_prompt="Search.")
-    config.agent.update(observation_prompt="{observation}", observation_tokens=16)
+    config.task.update(headline="mean_em", chunk_tokens=2, options={"wording": "words", "fewest": 2, "care": 1.0})
+    config.agent.update(name="consolidate", calls="brackets", memory_tokens=160, system_prompt="Search.")
+    config.agent.update(observation_prompt="{observation}", observation_tokens=32)
     config.algorithm.update(name="grpo", problems=4, probe_tokens=2)
     config.learner.update(learning_rate=1e-4, warmup_steps=2, row_tokens=512)
-    config.warm_start.update(steps=45, problems=3, learning_rate=1.5e-3)
+    config.warm_start.update(steps=120, problems=3, learning_rate=1.5e-3)
     config.eval.update(every=0, problems=32, temperature=0.0, lengths=(4, 8, 16))
 
 

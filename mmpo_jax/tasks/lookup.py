@@ -7,7 +7,7 @@ The scores are those of `multi_qa`.
 Keys under `task.options`:
 
 - `wording`: `letters` as above, for a tiny model, or `words` for a pretrained one. Then the keys are things, each code
-  is another person's name, and a fact reads `The drum is with Anna.`
+  is another person's name, and a fact reads `The old drum is with Anna Rose.`
 - `misses`: for up to so many keys, the first search gives a page with no fact, and the second finds it.
 - `short_pages`: up to so many of a problem's pages are as short as a fact. Which ones is drawn anew.
 - `fewest`: a training problem has from so many to `task.objectives` keys; 0 for always the latter.
@@ -17,7 +17,7 @@ Keys under `task.options`:
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,17 +27,13 @@ from mmpo_jax.config.loading import read_options
 from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Episode
 from mmpo_jax.rollout.codec import Codec
+from mmpo_jax.tasks import lookup_words
 from mmpo_jax.tasks.environment import Move
 from mmpo_jax.tasks.interface import Task
 from mmpo_jax.tasks.objectives import Objectives, Search, answer, count_objectives, search
 
 KEYS = "abcdefghijklmnopqrst"
 CODES = "01234567"
-_THINGS = "apple bell book box cake coat cup drum flag hat key lamp map net pen ring rope seed tent watch"
-_NAMES = (
-    "Adam Alice Anna Ben Carl Dan David Emma Eric Frank Grace Henry Jack Jane Kate Leo Lily Mark Mary Max Paul Peter "
-    "Rose Ruth Sam Sarah Tim Tom"
-)
 _LAST_WORD = "please"
 _SIZES = {"train": 100_000, "eval": 10_000}
 _OPTIONS: dict[str, Sequence[Any]] = {
@@ -52,27 +48,27 @@ _OPTIONS: dict[str, Sequence[Any]] = {
 
 class _Wording(NamedTuple):
     keys: Sequence[str]
-    codes: Sequence[str]
-    codes_repeat: bool  # within a problem
+    draw_codes: Callable[[list[str], np.random.Generator], dict[str, str]]  # it may also reword the keys
     question: str
     fact: str
-    notes: str  # from the facts noted, or from their codes alone and the place in the question
+    notes: str  # from the facts noted, or from their codes alone and the keys that are left
     comma: str  # between keys
     semicolon: str  # between the codes of an answer
 
 
+def _digits(keys: list[str], rng: np.random.Generator) -> dict[str, str]:
+    return {key: CODES[int(rng.integers(len(CODES)))] for key in keys}
+
+
 _WORDINGS = {
-    "letters": _Wording(
-        KEYS, CODES, codes_repeat=True, question="{}?", fact="{}{}", notes="{facts}", comma="", semicolon=";"
-    ),
+    "letters": _Wording(KEYS, _digits, question="{}?", fact="{}{}", notes="{facts}", comma="", semicolon=";"),
     "words": _Wording(
-        _THINGS.split(),
-        _NAMES.split(),
-        codes_repeat=False,
+        lookup_words.THINGS,
+        lookup_words.owners,
         question=f"Who has each of these: {{}}, {_LAST_WORD}?",
         fact="The {} is with {}.",
-        # The place quotes the last key and the word after it, which helps a small model to find the next key.
-        notes="Found: {codes}. Next: {place}",
+        # Both lists can be copied from the last notes, so the model never has to find its place in the question.
+        notes="Found: {codes}. Left: {left}",
         comma=", ",
         semicolon="; ",
     ),
@@ -134,11 +130,9 @@ class Lookup(Task):
         return split if split == "train" else self._options["held_out"]
 
     def _codes(self, count: int, rng: np.random.Generator) -> dict[str, str]:
-        wording = self._wording
-        keys = [wording.keys[key] for key in rng.permutation(len(wording.keys))[:count]]
-        if wording.codes_repeat:
-            return {key: wording.codes[int(rng.integers(len(wording.codes)))] for key in keys}
-        return {key: wording.codes[code] for key, code in zip(keys, rng.permutation(len(wording.codes)), strict=False)}
+        known = self._wording.keys
+        keys = [known[key] for key in rng.permutation(len(known))[:count]]
+        return self._wording.draw_codes(keys, rng)
 
     def _page(self, fact: str, rng: np.random.Generator) -> str:
         dots = max(0, self._page_tokens - len(fact))
@@ -177,7 +171,7 @@ def _teach(noted: Mapping[str, str], pages: Mapping[str, Sequence[str]], wording
         return wording.notes.format(
             facts="".join(wording.fact.format(key, noted[key]) for key in keys[:found]),
             codes=wording.semicolon.join(noted[key] for key in keys[:found]),
-            place=wording.comma.join([*keys, _LAST_WORD][max(found - 1, 0) : found + 1]),
+            left=wording.comma.join([*keys[found:], _LAST_WORD]),
         )
 
     for found, key in enumerate(keys):

@@ -80,16 +80,19 @@ def test_demonstrations_that_break_a_limit_are_kept_on_request():
 
 def test_words_train_on_up_to_four_objectives_and_no_name_is_the_answer_twice():
     config = preset("words")
-    assert {len(problem.golds) for problem in problems(config)} == {1, 2, 3, 4}
+    assert {len(problem.golds) for problem in problems(config)} == {2, 3, 4}
     for problem in problems(preset("words", task__objectives=16), "eval", 3):
         things = re.fullmatch(r"Who has each of these: (.*), please\?", problem.question)[1].split(", ")
         names = problem.answers[0].split("; ")
-        assert len(set(things)) == len(set(names)) == 16
+        assert len(things) == len(names) == 16
+        words = " ".join(things + names).split()
+        assert len(set(words)) == len(words)
+        assert {len(item.split()) for item in things + names} == {1, 2, 3, 4}
         assert problem.environment().step(search(things[9])).text == f"The {things[9]} is with {names[9]}."
         notes = [move.notes for move in problem.teacher()]
-        assert notes[0] == f"Found: . Next: {things[0]}"
-        assert notes[2] == f"Found: {names[0]}; {names[1]}. Next: {things[1]}, {things[2]}"
-        assert notes[16] == f"Found: {problem.answers[0]}. Next: {things[15]}, please"
+        assert notes[0] == f"Found: . Left: {', '.join(things)}, please"
+        assert notes[2] == f"Found: {names[0]}; {names[1]}. Left: {', '.join(things[2:])}, please"
+        assert notes[16] == f"Found: {problem.answers[0]}. Left: please"
 
 
 @pytest.mark.parametrize("name", ["misses", "short_pages", "fewest"])
