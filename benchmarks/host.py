@@ -259,7 +259,8 @@ def schedule(rounds: Sequence[tuple[Sequence[Request], list[CallRecord]]], clock
                 return super().decode(*arguments, **options)
 
     config = load_config("hotpot:paper_7b")
-    with work.simulated(config, POD, Device) as (engine, device), mock.patch.object(engine, "_records"):
+    without_texts = mock.patch("mmpo_jax.backends.engine.engine.as_records")
+    with work.simulated(config, POD, Device) as (engine, device), without_texts:
         for requests, records in rounds:
             device.lengths = np.array([len(record.ids) for record in records])
             with clock.phase(phase):
