@@ -176,7 +176,6 @@ def _correlations(questions: Sequence[Question], anchor: str) -> dict[str, Estim
     score = np.array([question["scores"] for question in questions])
     first = np.array([question["entropies"][anchor]["first"] for question in questions], float)
     last = np.array([question["entropies"][anchor]["last"] for question in questions], float)
-    score[np.isnan(last)] = np.nan
     measures = {
         _WITHIN: statistics.correlation(last, score, within=True),
         "r(last entropy, score)": statistics.correlation(last, score),
