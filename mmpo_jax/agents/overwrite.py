@@ -13,7 +13,7 @@ from mmpo_jax.rollout import Call, Demonstration, Memory, Outcome, Reply, Steps,
 from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.scoring import last_boxed
 from mmpo_jax.tasks import Reading
-from mmpo_jax.tasks.evidence import answer_sentences
+from mmpo_jax.tasks.evidence import answer_sentences, holds_answer
 
 _QUESTION = "Question: {question}\n\n"
 _CHUNK = "Text:\n{chunk}\n\n"
@@ -36,7 +36,14 @@ class Overwrite:
     """
 
     streams = True  # it reads each chunk once, in order
-    reads = ("agent.layout", "agent.memory_chars", "agent.memory_prompt", "agent.answer_prompt", "agent.answer_after")
+    reads = (
+        "agent.layout",
+        "agent.memory_chars",
+        "agent.memory_prompt",
+        "agent.answer_prompt",
+        "agent.answer_after",
+        "agent.taught_memory",
+    )
 
     def __init__(self, config: Config) -> None:
         options = config.agent
@@ -123,7 +130,8 @@ class Overwrite:
         """The replies for SFT: a memory for each chunk, then the answer.
 
         Each memory is the supporting text read so far, which may stop in mid-sentence at the chunk's end. Where
-        none is marked, the sentences that hold the answer stand in.
+        none is marked, the sentences that hold the answer stand in. With `agent.taught_memory=answer` it is the
+        answer alone, once that text holds it or has been read to its end.
 
         Returns:
             The reading's own demonstration if it has one. Otherwise None if it lacks answers, or such sentences.
@@ -136,17 +144,27 @@ class Overwrite:
                 note("Where no supporting sentence is marked, the warm start takes those that hold the answer.")
         if not reading.evidence:
             return None
-        text = "".join(reading.chunks)
         memories = []
         probe_replies = []
         for read in itertools.accumulate(map(len, reading.chunks)):
-            seen = [text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read]
-            memories.append(" ".join(seen) or self._options.empty_memory)
+            memories.append(self._taught_memory(reading, read) or self._options.empty_memory)
             probe_replies.append(self._probe_reply(reading, read))
         phrase = self._options.answer_after
         gold = reading.answers[0]
         answer = f"{phrase} {gold}" if phrase else f"\\boxed{{{gold}}}"
         return Demonstration([*memories, answer], probe_replies)
+
+    def _taught_memory(self, reading: Reading, read: int) -> str:
+        """The SFT target for a memory, after the first `read` characters. It is empty if there is nothing to keep."""
+        text = "".join(reading.chunks)
+        seen = " ".join(text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read)
+        if self._options.taught_memory == "evidence":
+            return seen
+        gold = reading.answers[0]
+        all_read = all(item.end <= read for item in reading.evidence)
+        if all_read or holds_answer(reading, seen):
+            return gold
+        return ""
 
     def _probe_reply(self, reading: Reading, read: int) -> str:
         """The SFT target for MMPO's probe, after the first `read` characters."""

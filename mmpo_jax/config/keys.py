@@ -203,6 +203,12 @@ KEYS = {
     "agent.answer_after": Key(
         "", "a phrase; the answer is what follows its last use, in any letter case. Empty for `\\boxed{}`", SCORED | OWN
     ),
+    "agent.taught_memory": Key(
+        "evidence",
+        "what the warm start teaches the overwrite agent to keep: the supporting text, or only the answer once read",
+        OWN,
+        choices=("evidence", "answer"),
+    ),
     "agent.empty_memory": Key("Nothing yet.", "the memory before the first chunk", SCORED | PROMPT),
     "agent.task_prompt": Key(
         "", "for agents that act: a template with `{question}` and `{tools}`", SCORED | PROMPT | OWN

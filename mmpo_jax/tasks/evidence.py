@@ -9,17 +9,30 @@ _VERDICTS = (["yes"], ["no"])  # a sentence that holds such a word says nothing 
 
 def answer_sentences(reading: Reading) -> tuple[Evidence, ...]:
     """The sentences that hold a gold answer, in reading order. Of many, those with most of the question's words."""
-    answers = [words for words in map(reading.words, reading.answer_texts()) if words and words not in _VERDICTS]
-    phrases = [f" {' '.join(words)} " for words in answers]
+    answers = _answers(reading)
     asked = set(reading.words(reading.question))
     text = "".join(reading.chunks)
     overlaps = {}
     for sentence in _sentences(text):
         words = reading.words(text[sentence.start : sentence.end])
-        if words not in answers and any(phrase in f" {' '.join(words)} " for phrase in phrases):  # a title is none
+        if words not in answers and _holds(words, answers):  # a title is none
             overlaps[sentence] = len(asked.intersection(words))
     best = sorted(overlaps, key=lambda sentence: -overlaps[sentence])[:_MOST_SENTENCES]
     return tuple(sorted(best, key=lambda sentence: sentence.start))
+
+
+def holds_answer(reading: Reading, text: str) -> bool:
+    """Whether a gold answer stands in `text`, as whole words. No text holds a yes or a no."""
+    return _holds(reading.words(text), _answers(reading))
+
+
+def _answers(reading: Reading) -> list[list[str]]:
+    return [words for words in map(reading.words, reading.answer_texts()) if words and words not in _VERDICTS]
+
+
+def _holds(words: list[str], answers: list[list[str]]) -> bool:
+    text = f" {' '.join(words)} "
+    return any(f" {' '.join(answer)} " in text for answer in answers)
 
 
 def _sentences(text: str) -> list[Evidence]:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -51,6 +52,22 @@ def test_a_demonstration_holds_only_what_has_been_read():
         "Found: A. Missing: B.",
         "Found: A; B. Missing: nothing.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "memories"),
+    [
+        ("Ann", ["Nothing yet.", "Ann", "Ann"]),
+        ("Bo lost", ["Nothing yet.", "Nothing yet.", "Bo lost"]),  # a chunk ends inside it
+        ("Noise", ["Nothing yet.", "Nothing yet.", "Noise"]),  # it is read early, but not in the evidence
+        ("nn", ["Nothing yet.", "Nothing yet.", "nn"]),  # it is only part of a word
+        ("yes", ["Nothing yet.", "Nothing yet.", "yes"]),
+    ],
+)
+def test_the_answer_is_taught_as_a_memory_only_once_the_evidence_gives_it(answer, memories):
+    agent = Overwrite(tiny.smoke(agent__taught_memory="answer"))
+    shown = agent.demonstrate(dataclasses.replace(READING, answers=(answer,)))
+    assert shown.replies == [*memories, f"\\boxed{{{answer}}}"]
 
 
 def test_gold_paragraphs_are_hidden_among_distinct_others_in_an_order_of_their_own(tmp_path):
