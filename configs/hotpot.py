@@ -54,14 +54,17 @@ def _documents(config: Config) -> None:
 
 def _laptop(config: Config) -> None:
     _default(config)
-    config.update(steps=20, checkpoint_every=5)
+    config.update(steps=160, checkpoint_every=10)
     config.task.fallback = False
     # The warm start teaches what to do, so the prompts spend no tokens on instructions.
-    config.agent.memory_prompt = "Question: {question}\n\n{chunk}\n\nNotes: {memory}"
-    config.agent.answer_prompt = "Notes: {memory}\n\nQuestion: {question}"
-    config.agent.memory_tokens = 96
-    config.algorithm.update(name="igpo", problems=6, group_size=4, mini_batches=2)
-    config.learner.update(learning_rate=4e-4, warmup_steps=2, row_tokens=512)
+    config.agent.memory_prompt = "{chunk}\n\nNotes: {memory}\n\nQuestion: {question}"
+    config.agent.answer_prompt = "Question: {question}\n\nNotes: {memory}\n\nBox it."
+    # So small a model learns to copy sentences, but not to choose them. Its memory is its best answer so far.
+    config.agent.update(taught_memory="answer", memory_tokens=16)
+    config.algorithm.update(name="answer_value", problems=4, group_size=12)
+    config.rollout.temperature = 1.0
+    config.learner.update(learning_rate=5e-4, warmup_steps=2, row_tokens=512)
+    config.learner.update(schedule="linear", schedule_steps=160, final_share=0.1)
     config.warm_start.steps = 36
     config.eval.problems = 100
 
