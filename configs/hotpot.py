@@ -7,7 +7,7 @@ Expect the warm start to teach the format. So few steps and questions show the m
 
     smoke      a few steps of a tiny model on generated questions, with no download
     documents  the default's model on your own files, which docs/data.md describes
-    laptop     the default's model with IGPO, for about two hours on one core. Its RL has shown no gain in F1
+    laptop     the default's model learns to keep its best answer so far: an hour on one core, with model.dtype=bfloat16
     small      Qwen2.5-0.5B with LoRA, for a Colab GPU or TPU
     one_gpu    Qwen2.5-7B with LoRA over a frozen bfloat16 base, for one 80 GB GPU
     paper_7b   all weights of Qwen2.5-7B in the paper's layout, for a pod
@@ -56,7 +56,8 @@ def _laptop(config: Config) -> None:
     _default(config)
     config.update(steps=160, checkpoint_every=10)
     config.task.fallback = False
-    # The warm start teaches what to do, so the prompts spend no tokens on instructions.
+    # The warm start teaches what to do, so the prompts spend few tokens on instructions.
+    # A small model reads better with the question last, and confuses two prompts that end alike.
     config.agent.memory_prompt = "{chunk}\n\nNotes: {memory}\n\nQuestion: {question}"
     config.agent.answer_prompt = "Question: {question}\n\nNotes: {memory}\n\nBox it."
     # So small a model learns to copy sentences, but not to choose them. Its memory is its best answer so far.
