@@ -136,6 +136,8 @@ class Overwrite:
         Returns:
             The reading's own demonstration if it has one. Otherwise None if it lacks answers, or such sentences.
         """
+        if reading.demonstration and self._options.taught_memory != "evidence":
+            note("agent.taught_memory has no effect: this task gives its own demonstrations.")
         if reading.demonstration or not reading.answers:
             return reading.demonstration
         if not reading.evidence and reading.answer_lead is None:  # otherwise the task teaches a form of its own
@@ -160,10 +162,9 @@ class Overwrite:
         seen = " ".join(text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read)
         if self._options.taught_memory == "evidence":
             return seen
-        gold = reading.answers[0]
         all_read = all(item.end <= read for item in reading.evidence)
         if all_read or holds_answer(reading, seen):
-            return gold
+            return reading.answer_texts()[0]
         return ""
 
     def _probe_reply(self, reading: Reading, read: int) -> str:

@@ -4,6 +4,8 @@ Where no supporting sentence is marked, those that hold a gold answer stand in: 
 question's words. A question whose answer is yes, no or not in the text is then passed over. The overwrite agent's
 memory is the supporting text read so far, its answer is the first gold one, and its probe reply names the supporting
 documents found and missing. Every algorithm learns the probe replies, so that all start alike.
+With `agent.taught_memory=answer` the memory is the answer alone, once that text holds it or has been read to its end.
+The `gold_memory` baseline and `probe`'s known memories are still sentences, which such a policy was not taught to read.
 
 In an environment, a scripted teacher gives actions, and notes of what is known before each. The consolidate agent
 learns the notes as its state. The prune agent learns to replace all records with them after every `agent.prune_every`

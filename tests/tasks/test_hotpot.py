@@ -7,8 +7,10 @@ import pytest
 from mmpo_jax.agents import Overwrite
 from mmpo_jax.backends.scripted import Script
 from mmpo_jax.errors import UserError
+from mmpo_jax.rollout import Demonstration
 from mmpo_jax.rollout.requests import GREEDY
 from mmpo_jax.rollout.runner import run_episodes
+from mmpo_jax.scoring.rules import Rule
 from mmpo_jax.tasks import Evidence, Reading
 from mmpo_jax.tasks.hotpot import Hotpot
 from tests import tiny
@@ -68,6 +70,20 @@ def test_the_answer_is_taught_as_a_memory_only_once_the_evidence_gives_it(answer
     agent = Overwrite(tiny.smoke(agent__taught_memory="answer"))
     shown = agent.demonstrate(dataclasses.replace(READING, answers=(answer,)))
     assert shown.replies == [*memories, f"\\boxed{{{answer}}}"]
+
+
+def test_a_choice_is_taught_as_its_text_in_the_memory_and_its_letter_in_the_answer():
+    reading = dataclasses.replace(READING, answers=("B",), rule=Rule(options=("Cy", "Ann")))
+    shown = Overwrite(tiny.smoke(agent__taught_memory="answer")).demonstrate(reading)
+    assert shown.replies == ["Nothing yet.", "Ann", "Ann", r"\boxed{B}"]
+
+
+@pytest.mark.parametrize(("taught", "noted"), [("evidence", False), ("answer", True)])
+def test_a_tasks_own_demonstration_is_kept_whatever_memory_is_asked_for(taught, noted, capsys):
+    own = Demonstration(["a", "b", "c", "d"])
+    agent = Overwrite(tiny.smoke(agent__taught_memory=taught))
+    assert agent.demonstrate(dataclasses.replace(READING, demonstration=own)) is own
+    assert ("agent.taught_memory has no effect" in capsys.readouterr().err) == noted
 
 
 def test_gold_paragraphs_are_hidden_among_distinct_others_in_an_order_of_their_own(tmp_path):
