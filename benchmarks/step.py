@@ -6,6 +6,8 @@ Each peer runs its own GRPO trainer on our prompts' ids. Tunix uses its `vanilla
 `rope_theta` and pad id corrected. TRL's count of sampled tokens is checked, and Tunix's is not. The peers get our
 allocator settings, which raises their memory too, and on AMD CPUs TRL gets MKL's kernels for Intel. On an AMD EPYC,
 TRL's A took 52 s so, and 82 s with --untuned (one run each).
+The peers use no recomputation. Neither can rewrite a context, so each turn of B is an unpadded batch of its own,
+which costs them three optimiser steps where we take one.
 """
 
 import argparse

@@ -47,7 +47,11 @@ def changes(before: Sequence[Message], after: Sequence[Message]) -> dict[str, li
 
 
 def contexts(audit: Iterable[Mapping[str, Any]]) -> Iterator[list[Message]]:
-    """Yields the messages that each call of an episode saw, as plain text, rebuilt from the episode's `audit` log."""
+    """Yields the messages that each call of an episode saw, as plain text, rebuilt from the episode's `audit` log.
+
+    The log has an entry for each call: the prompt's `tokens`, the messages `removed` and `added` (each `at` its
+    place, with `role` and `text`), and the `reply`. An edit that ends its episode stands only as the last `reply`.
+    """
     context: list[Message] = []
     for entry in audit:
         gone = {message["at"] for message in entry["removed"]}

@@ -43,6 +43,10 @@ def currency(
     - Nor does the first mention after "from", "was", "used to" or "previously". So "it was Denver" is not correct.
     - A candidate that is neither current nor stale makes a reply ambiguous, even if it is negated.
 
+    No such rules are complete, and RL would find the gaps. So the `supersede` task adds one in training: an answer
+    must hold nothing but the value, a topic's name and a few words such as "it is". Evaluation does without it, so
+    that a model may answer in a sentence. On real data it therefore accepts a list that holds the gold answer.
+
     >>> currency("I moved from Boston to Denver.", "Denver", stale=["Boston"])
     'correct'
     >>> currency("Denver, not Austin", "Denver", candidates=["Austin", "Denver"])

@@ -1,4 +1,12 @@
-"""Drives the update from the host: folds calls into micro-batches and adds up their gradients."""
+"""Drives the update from the host: folds calls into micro-batches and adds up their gradients.
+
+Advantages come first; then whole groups are dealt into mini-batches. A mini-batch has one denominator, its sampled
+tokens, however it is split over rows and devices. With no KL term, calls with no advantage skip the backward pass but
+stay in the denominator.
+
+With importance weights, PPO's ratio starts from the trainer's own log-probabilities, and each token is weighed by
+trainer over sampler, up to the cap. With several mini-batches that costs one more forward pass.
+"""
 
 import collections
 import concurrent.futures

@@ -1,4 +1,13 @@
-"""RMM's agent: it turns finished sessions into topics, and learns from its own answers which to show."""
+"""RMM's agent: it turns finished sessions into topics, and learns from its own answers which to show.
+
+These rules are ours, where the paper is silent:
+
+- A turn that no summary covers stays a memory of its own. A summary covers a turn that it cites and resembles. Small
+  models miscount, so the most similar turn counts as cited.
+- A summary that borrows a name from the prompt's example is dropped.
+- A merge joins the turns and embeds the new summary. If that does not resemble its parts, their summaries are joined.
+- With `agent.options.found_by=turns`, a topic is retrieved by the mean embedding of its turns, not by its summary's.
+"""
 
 import collections
 import contextlib
