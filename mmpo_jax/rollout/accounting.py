@@ -1,4 +1,8 @@
-"""The runner's own record of each call, which no agent can alter: the tokens spent, and how the context changed."""
+"""The runner's own record of each call, which no agent can alter: the tokens spent, and how the context changed.
+
+An episode's stats have `peak_tokens` and `total_tokens` (the largest and the sum of prompt plus reply),
+`prompt_tokens` (the mean) and `dependency` (the sum of `reply * (prompt + reply / 2)`).
+"""
 
 import dataclasses
 import difflib
