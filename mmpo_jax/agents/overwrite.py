@@ -13,7 +13,7 @@ from mmpo_jax.rollout import Call, Demonstration, Memory, Outcome, Reply, Steps,
 from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.scoring import last_boxed
 from mmpo_jax.tasks import Reading
-from mmpo_jax.tasks.evidence import answer_sentences, holds_answer
+from mmpo_jax.tasks.evidence import answer_sentences, evidence_read, holds_answer
 
 _QUESTION = "Question: {question}\n\n"
 _CHUNK = "Text:\n{chunk}\n\n"
@@ -158,8 +158,7 @@ class Overwrite:
 
     def _taught_memory(self, reading: Reading, read: int) -> str:
         """The SFT target for a memory, after the first `read` characters. It is empty if there is nothing to keep."""
-        text = "".join(reading.chunks)
-        seen = " ".join(text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read)
+        seen = evidence_read(reading, read)
         if self._options.taught_memory == "evidence":
             return seen
         all_read = all(item.end <= read for item in reading.evidence)

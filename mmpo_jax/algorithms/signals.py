@@ -15,6 +15,7 @@ from mmpo_jax.rollout import Episode, Problem, Turn
 from mmpo_jax.rollout.prompts import Content
 from mmpo_jax.scoring import normalise
 from mmpo_jax.tasks import Reading
+from mmpo_jax.tasks.evidence import evidence_read
 
 
 class Kind(NamedTuple):
@@ -101,9 +102,8 @@ def evidence_recall(groups: Sequence[Group], policy: Policy) -> None:
     for episode in _finished(groups, "evidence_recall"):
         reading = episode.problem
         assert isinstance(reading, Reading)
-        text = "".join(reading.chunks)
         for turn, read in zip(episode.turns, characters_read(episode), strict=True):
-            seen = " ".join(text[item.start : min(item.end, read)] for item in reading.evidence)
+            seen = evidence_read(reading, read)
             turn.signals["evidence_recall"] = _share(reading.words(seen), reading.words(turn.memory))
 
 

@@ -1,4 +1,4 @@
-"""Finds supporting sentences in a text whose questions mark none."""
+"""A reading's supporting text: how much has been read, and where it is if the question marks none."""
 
 from mmpo_jax.segments import sentence_spans
 from mmpo_jax.tasks.interface import Evidence, Reading
@@ -19,6 +19,12 @@ def answer_sentences(reading: Reading) -> tuple[Evidence, ...]:
             overlaps[sentence] = len(asked.intersection(words))
     best = sorted(overlaps, key=lambda sentence: -overlaps[sentence])[:_MOST_SENTENCES]
     return tuple(sorted(best, key=lambda sentence: sentence.start))
+
+
+def evidence_read(reading: Reading, read: int) -> str:
+    """The supporting text among the first `read` characters. It may stop in mid-sentence."""
+    text = "".join(reading.chunks)
+    return " ".join(text[item.start : min(item.end, read)] for item in reading.evidence if item.start < read)
 
 
 def holds_answer(reading: Reading, text: str) -> bool:

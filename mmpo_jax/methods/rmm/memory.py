@@ -1,6 +1,6 @@
 """RMM's agent: it turns finished sessions into topics, and learns from its own answers which to show.
 
-These rules are ours, where the paper is silent:
+These rules are ours, and not the paper's:
 
 - A turn that no summary covers stays a memory of its own. A summary covers a turn that it cites and resembles. Small
   models miscount, so the most similar turn counts as cited.
