@@ -9,6 +9,8 @@ import pytest
 from mmpo_jax.agents import Overwrite
 from mmpo_jax.backends import Workload
 from mmpo_jax.config import keys, load_config
+from mmpo_jax.config.loading import read_options
+from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation import ask, evaluate
 from mmpo_jax.experiment import registry
 from mmpo_jax.experiment.unread import unread_keys
@@ -120,3 +122,16 @@ def test_a_users_agent_works_with_evaluate_ask_and_plan(tmp_path, capsys):
     (tmp_path / "book.txt").write_text("Ann wins.")
     assert ask(hooked, tmp_path / "book.txt", "Who?") == "done"
     assert "7 turns of up to 123 tokens" in plan(hooked, "h100:1").title
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("true", True), ("FALSE", False), ("True", True), ("0", False)])
+def test_a_built_in_switch_is_typed_like_any_other(typed, meant):
+    config = load_config("lab", {"task.options.switch": typed})
+    assert read_options("task.options", config.task.options, {"switch": (not meant,)}) == {"switch": meant}
+
+
+@pytest.mark.parametrize("typed", ["maybe", "0.5"])
+def test_a_built_in_switch_says_what_it_takes(typed):
+    config = load_config("lab", {"task.options.switch": typed})
+    with pytest.raises(UserError, match="Give true or false"):
+        read_options("task.options", config.task.options, {"switch": (False,)})

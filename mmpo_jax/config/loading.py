@@ -93,6 +93,10 @@ def read_options(key: str, given: Config, known: Mapping[str, Sequence[Any]]) ->
             value = str(value)
         elif isinstance(options[name], str) and value not in known[name]:
             raise UserError(f"{key}.{name} cannot be {value!r}. {suggest(str(value), known[name])}")
+        if isinstance(options[name], bool) and not isinstance(value, int):
+            if str(value).lower() not in _BOOLEANS:
+                raise UserError(f"{key}.{name} cannot be {value!r}. Give true or false.")
+            value = _BOOLEANS[str(value).lower()]
         if not isinstance(options[name], str) and type(value) not in (int, type(options[name])):
             raise UserError(f"{key}.{name} cannot be {value!r}. Give a number like {options[name]}.")
         options[name] = value

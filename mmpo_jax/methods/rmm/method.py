@@ -20,7 +20,7 @@ Keys:
 
 - `task.options.conversations`, `.kind`: keeps the first so many conversations (0 for all), and one kind of question.
 - `task.options.held_out_conversations`: counts from the end, among the conversations that have such questions.
-- `task.options.meteor`, `.bertscore_model`, `.bertscore_layers`: adds METEOR (`True`) and BERTScore. They need the
+- `task.options.meteor`, `.bertscore_model`, `.bertscore_layers`: adds METEOR (`true`) and BERTScore. They need the
   extra `overlap`, and METEOR needs NLTK's WordNet.
 - `task.chunk_tokens`, `agent.memory_tokens`: the turns that one call extracts topics from, and its reply.
 - `agent.observation_tokens`: each memory in a prompt. A topic shows those of its turns that share most words with the
