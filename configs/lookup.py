@@ -44,7 +44,7 @@ def _uneven(config: Config) -> None:
     config.task.update(chunk_tokens=72, options={"misses": 1, "short_pages": 2, "care": 1.0})
     config.agent.update(memory_tokens=24, max_turns=8, prune_every=2, prune_chance=0.4)
     config.warm_start.update(steps=1200, within_limits=False)
-    # Partial credit or a penalty for breaking a limit would pay for giving up early, with a guess.
+    # Partial credit or a penalty for breaking a limit teaches the model to give up early, with a guess.
     config.task.update(reward="success")
     config.agent.update(limit_penalty=0.0)
 

@@ -6,6 +6,7 @@ The default cold-starts SmolLM2-135M with LoRA and takes a few steps on two core
 and its reward is F1, since so small a model never answers everything. `agent.pruning` chooses a baseline.
 
     smoke      a few steps of a tiny model on generated questions, with no download
+    laptop     four questions at once, for half an hour on one core. It prunes as taught, and F1 is about 0.1
     paper_7b   all weights of Qwen2.5-7B, for a pod. It has never run
     paper_14b  the same for Qwen2.5-14B
 """
@@ -15,8 +16,8 @@ from mmpo_jax.config.scales import pod_7b, tiny_actor, two_core_actor
 
 
 def get_config(preset: str = "default") -> Config:
-    presets = {"default": _default, "smoke": _smoke, "paper_7b": _paper_7b, "paper_14b": _paper_14b}
-    return from_preset("memact", preset, presets)
+    presets = {"default": _default, "smoke": _smoke, "laptop": _laptop}
+    return from_preset("memact", preset, presets | {"paper_7b": _paper_7b, "paper_14b": _paper_14b})
 
 
 def _common(config: Config) -> None:
@@ -38,6 +39,18 @@ def _smoke(config: Config) -> None:
     tiny_actor(config)
     config.task.source = "generated"
     config.eval.lengths = (1, 2)
+
+
+def _laptop(config: Config) -> None:
+    _default(config)
+    config.update(steps=16, checkpoint_every=4)
+    config.task.update(objectives=4, fallback=False)
+    # The warm start teaches the tools, so the prompt spends no tokens on them.
+    config.agent.update(task_prompt="{question}", calls="brackets", observation_tokens=160, prune_every=1)
+    config.algorithm.update(problems=2, group_size=4, probe_tokens=2)
+    config.learner.update(learning_rate=2e-4, warmup_steps=2)
+    config.warm_start.update(steps=60, problems=2, learning_rate=2e-3)
+    config.eval.update(problems=64, lengths=())
 
 
 def _paper_7b(config: Config) -> None:

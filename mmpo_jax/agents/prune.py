@@ -30,6 +30,13 @@ _SUMMARISE = "All results are about to be deleted. Write down what you still nee
 class Prune(Actor):
     """Calls one tool a turn: one of the task's, or `prune_context`, which replaces records with a summary.
 
+    The warm start prunes on the schedule of `agent.prune_every`, or with `agent.prune_chance` at random, which leaves
+    the timing to RL.
+
+    With `algorithm.name=mmpo`, which is our addition, each segment is a turn, and the probe reads the records left
+    after its prune. A trajectory's advantage then depends on the others' bonuses, and so on their prunes. The
+    window's drops are not probed.
+
     Args:
         config: The run's config. Unless `agent.pruning` is `learned`, a rule from `prune_baselines.py` takes the
             place of the prune tool.
