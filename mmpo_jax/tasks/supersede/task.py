@@ -33,6 +33,7 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "promote_at": (0.8,),
     "kind": ("",),
     "even_plots": (False,),
+    "hard_asides": (False,),
 }
 
 
@@ -109,6 +110,8 @@ class Supersede(Task):
         if level is not None:
             difficulty = curriculum.difficulty(level, self._full)
             difficulty = dataclasses.replace(difficulty, even_plots=self._options["even_plots"])
+            if level > 0 and self._options["hard_asides"]:
+                difficulty = curriculum.with_hard_asides(difficulty)
         rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
         story = tell(difficulty, name, rng)
         while split == "eval" and self._plot and story.plot != self._plot:
@@ -191,7 +194,8 @@ class Supersede(Task):
     def _teach(self, story: Story, rng: np.random.Generator) -> Demonstration:
         """A teacher who notes every new fact, but a change only with the probability `care`.
 
-        A model that has never seen a value replaced does not try it, and then RL has nothing to reward.
+        A model that has never seen a value replaced does not try it, and then RL has nothing to reward:
+        GRPO learns to append until the notes overflow.
         """
         noted: dict[str, str] = {}
         notes = []
