@@ -17,7 +17,7 @@ from mmpo_jax.scoring import currency
 from mmpo_jax.tasks.supersede import curriculum
 from mmpo_jax.tasks.supersede.stories import NONE, PLOTS, VALUES, Difficulty, tell
 from mmpo_jax.tasks.supersede.task import History
-from mmpo_jax.tasks.supersede.wording import FRAMES, SPLITS, TOPICS, TRAINING_FRAMES, part
+from mmpo_jax.tasks.supersede.wording import FRAMES, SPLITS, TOPICS, part
 from mmpo_jax.training import train
 from tests import tiny
 
@@ -116,33 +116,6 @@ def test_even_plots_change_the_training_conversations_alone():
     assert share_unchanged(plain) == pytest.approx(1 / 7, abs=0.04)
     assert share_unchanged(even) == pytest.approx(1 / 4, abs=0.04)
     assert heldout_problems(even, 20) == heldout_problems(plain, 20)
-
-
-def test_hard_asides_change_only_the_training_conversations_above_the_first_level():
-    plain = setup(task__sessions=4).task
-    hard = setup(task__sessions=4, task__options__hard_asides=True).task
-
-    def histories(task):
-        return [task.problem("train", index, np.random.default_rng(index)) for index in range(100)]
-
-    assert histories(hard) == histories(plain)
-    plain.state["level"] = 1
-    hard.state["level"] = 1
-    assert heldout_problems(hard, 20) == heldout_problems(plain, 20)
-
-    # The facts are the same, and each of the 4 sessions has one more sentence.
-    hard_texts = ["".join(history.chunks) for history in histories(hard)]
-    plain_texts = ["".join(history.chunks) for history in histories(plain)]
-    for hard_text, plain_text in zip(hard_texts, plain_texts, strict=True):
-        assert len(re.findall("[.?]", hard_text)) == len(re.findall("[.?]", plain_text)) + 4
-    assert [history.answers for history in histories(hard)] == [history.answers for history in histories(plain)]
-
-    for kind, listed in TRAINING_FRAMES.items():
-        for frame in listed.split("|"):
-            assert frame not in FRAMES[kind].split("|")
-            pattern = re.escape(frame).replace(re.escape("{new}"), "[^.?]+")
-            assert any(re.search(pattern, text) for text in hard_texts)
-            assert not any(re.search(pattern, text) for text in plain_texts)
 
 
 def test_notes_that_overrun_are_charged():

@@ -2,10 +2,8 @@
 
 Level 0 has 3 sessions, with no chains or reversions. Level 1 has `task.sessions`, with everything, and is that of all
 held-out conversations. Each level above has half as many sessions again, up to 48. Training starts at 0, and moves up
-when `task.options.promote_at` (0.8) of at least 64 episodes are correct.
-
-With `task.options.even_plots`, training draws all plots equally often. With `task.options.hard_asides`, it has twice
-the distractors, in more wordings, from level 1 on. So the warm start has none of those, nor has a run that stays at 0.
+when `task.options.promote_at` (0.8) of at least 64 episodes are correct. With `task.options.even_plots`, training
+draws all plots equally often.
 """
 
 import dataclasses
@@ -25,11 +23,6 @@ def difficulty(level: int, full: Difficulty) -> Difficulty:
         return dataclasses.replace(full, sessions=min(full.sessions, 3), plots=plots)
     sessions = round(full.sessions * 1.5 ** (level - 1))
     return dataclasses.replace(full, sessions=min(sessions, max(_LONGEST, full.sessions)))
-
-
-def with_hard_asides(plain: Difficulty) -> Difficulty:
-    """Twice the asides, in many more frames, with no small talk among them."""
-    return dataclasses.replace(plain, asides=("others", "wish"), asides_each=2 * plain.asides_each, more_frames=True)
 
 
 def advance(state: Mapping[str, int], correct: int, played: int, full: Difficulty, needed: float) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from mmpo_jax.data.dialogues import Session, Utterance
-from mmpo_jax.tasks.supersede.wording import FRAMES, SPLITS, TOPICS, TRAINING_FRAMES, part
+from mmpo_jax.tasks.supersede.wording import FRAMES, SPLITS, TOPICS, part
 
 _Item = TypeVar("_Item")
 
@@ -37,7 +37,6 @@ class Difficulty:
     asides: Sequence[str] = ("chat", "others", "wish")
     asides_each: int = 1  # in a session
     even_plots: bool = False  # whether all plots are equally likely, whatever their weights
-    more_frames: bool = False  # whether the asides also use `TRAINING_FRAMES`
 
 
 class Story(NamedTuple):
@@ -85,7 +84,7 @@ def tell(difficulty: Difficulty, split: str, rng: np.random.Generator) -> Story:
         sentences = [event.sentence for event in events]
         for _ in range(difficulty.asides_each):
             topic = _pick(tracked, rng)
-            aside = _aside(difficulty, split, rng)
+            aside = _pick(part(FRAMES[_pick(difficulty.asides, rng)], split), rng)
             phrase = _phrase(topic, _pick(unused[topic], rng), split, rng)
             sentences.insert(rng.integers(len(sentences) + 1), aside.format(new=phrase))
         date += datetime.timedelta(days=int(rng.integers(1, 40)))
@@ -108,15 +107,6 @@ def _plot(difficulty: Difficulty, sessions: int, rng: np.random.Generator) -> st
         if len(changes) < sessions:
             weighted += [name] * weight
     return _pick(weighted, rng)
-
-
-def _aside(difficulty: Difficulty, split: str, rng: np.random.Generator) -> str:
-    """Draws the frame of a sentence that changes no fact."""
-    kind = _pick(difficulty.asides, rng)
-    frames = part(FRAMES[kind], split)
-    if difficulty.more_frames and kind in TRAINING_FRAMES:
-        frames += TRAINING_FRAMES[kind].split("|")
-    return _pick(frames, rng)
 
 
 def _events(

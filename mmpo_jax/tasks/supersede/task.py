@@ -33,7 +33,6 @@ _OPTIONS: dict[str, Sequence[Any]] = {
     "promote_at": (0.8,),
     "kind": ("",),
     "even_plots": (False,),
-    "hard_asides": (False,),
 }
 
 
@@ -110,8 +109,6 @@ class Supersede(Task):
         if level is not None:
             difficulty = curriculum.difficulty(level, self._full)
             difficulty = dataclasses.replace(difficulty, even_plots=self._options["even_plots"])
-            if level > 0 and self._options["hard_asides"]:
-                difficulty = curriculum.with_hard_asides(difficulty)
         rng = np.random.default_rng([*name.encode(), rng.integers(2**63)])
         story = tell(difficulty, name, rng)
         while split == "eval" and self._plot and story.plot != self._plot:

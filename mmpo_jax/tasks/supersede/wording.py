@@ -121,15 +121,3 @@ FRAMES = {
     "The sun is out.|Can you suggest a film?|I lost my umbrella.|Good morning.|"
     "It is cold outside.|Help me write a card.|My phone is slow.|See you tomorrow.",
 }
-
-# Further distractors, for training alone. With only the four frames of each kind, a policy learns them by heart.
-TRAINING_FRAMES = {
-    "others": "My aunts {new}.|Our tenants {new} now.|The people next door {new}.|Lately some classmates {new}.|"
-    "This year my grandparents {new}.|Both my uncles {new}, I hear.|By the way, my nieces {new}.|"
-    "Things changed, and my bosses {new}.|Most teenagers {new}.|I know twins who {new}.|"
-    "You should know that the Smiths {new}.|My flatmates no longer {new}.|My children do not {new} any more.",
-    "wish": "I refuse to {new}.|I hope to {new} at some point.|It would be odd to {new}.|I do not want to {new}.|"
-    "I was told to {new}, and said no.|If I were rich I would {new}.|I cannot afford to {new}.|"
-    "Nobody can make me {new}.|Should I {new}?|I am not going to {new}.|In a story I wrote, I {new}.|"
-    "There is no reason to {new}.|I won't ever {new}.",
-}
