@@ -6,7 +6,8 @@
 - `json`: `<tool_call>{"name": "search", "arguments": {"query": "Oslo"}}</tool_call>`. The keys may come in any order,
   with `parameters` for `arguments`.
 - `brackets`: `search[Oslo]`, `prune_context[what I know|1,2]`.
-- `plain`: a fenced block, or else the first line, for small models and tasks with one main tool.
+- `plain`: a fenced block, or else the first line, for small models and tasks with one main tool. If that tool has a
+  `terminator`, the call runs on to the line that ends in it, or else to the end of the paragraph.
 - `letters`: `sOslo`, a last line with the tool's first letter, for models that write a byte a token.
 """
 
@@ -141,7 +142,7 @@ class Letters(Syntax):
 
 
 class Plain(Syntax):
-    """For small models, and tasks with one main tool: a fenced block, or else the first line, is its argument."""
+    """For small models, and tasks with one main tool: a fenced block, or else the reply's start, is its argument."""
 
     def read(self, text: str, tools: Sequence[Tool]) -> Parsed | None:
         main, *others = tools
@@ -158,6 +159,8 @@ class Plain(Syntax):
         for tool in others:
             if said.strip(" \n.").lower() == tool.name:
                 return Parsed(before.strip(), Action(tool.name, {}))
+        if main.terminator and not fenced:
+            said = _first_statement(text.strip(), main.terminator)
         return Parsed(before.strip(), _positional(main, said)) if said.strip() else None
 
     def spell(self, action: Action) -> Content:
@@ -192,6 +195,14 @@ def checked(name: Any, arguments: Mapping[str, Any], tools: Sequence[Tool]) -> A
         for key, kind in tool.parameters.items()
     }
     return Action(tool.name, values)
+
+
+def _first_statement(text: str, terminator: str) -> str:
+    """The lines up to the first that ends in `terminator`, or the first paragraph if none does."""
+    end = re.search(rf"{re.escape(terminator)}\s*$", text, re.MULTILINE)
+    if end:
+        return text[: end.end()]
+    return re.split(r"\n\s*\n", text)[0]
 
 
 def _starts_a_call(text: str, start: int) -> bool:

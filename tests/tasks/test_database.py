@@ -3,12 +3,13 @@ import json
 import numpy as np
 import pytest
 
+from mmpo_jax.agents.syntax import Plain
 from mmpo_jax.data.databases import Query, Table, read_queries
 from mmpo_jax.errors import UserError
-from mmpo_jax.tasks import Action
+from mmpo_jax.tasks import Action, Tool
 from mmpo_jax.tasks.database import Database
 from mmpo_jax.tasks.database.sandbox import Failed, Sandbox
-from mmpo_jax.tasks.database.task import Workbench
+from mmpo_jax.tasks.database.task import DONE, SQL, Workbench
 from tests import tiny
 
 TABLE = Table("books", [("id", "INT"), ("title", "VARCHAR(20)")], [[1, "Emma"], [2, "Kim"], [3, "Kim"]])
@@ -59,6 +60,43 @@ def test_the_sandbox_refuses_files_pragmas_and_endless_work(statement, tmp_path)
     with pytest.raises(Failed):
         sandbox.run(statement.format(path=tmp_path / "file"))
     assert not list(tmp_path.iterdir()) and len(sandbox.table()) == 3
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "DELETE FROM books\nWHERE id > 1",
+        "DELETE FROM books\r\nWHERE id > 1;\r\nThis spares Emma.",
+        "\nDELETE FROM books\n\nWHERE id > 1; ",
+        "DELETE FROM books\nWHERE id > 1\n\nThis spares Emma.",
+        "DELETE FROM books WHERE title != 'a;b'\nAND id > 1;",
+        "DELETE FROM books WHERE id > 1;\nDELETE FROM books;",
+        "Like this;\n```sql\nDELETE FROM books\n\nWHERE id > 1\n```\nDone;",
+    ],
+)
+def test_a_plain_statement_is_run_whole_and_without_what_follows_it(reply):
+    bench = Workbench(Query("0", "", "DELETE FROM books WHERE id > 1", TABLE), 1)
+    bench.step(Plain().read(reply, [SQL, DONE]).action)
+    assert bench.reward() == 1
+
+
+def test_other_plain_calls_end_with_their_line():
+    assert Plain().read("Done.\nThe table is right;", [SQL, DONE]).action == Action("done", {})
+    command = Tool("act", "Acts.", {"command": str})
+    assert Plain().read("go to desk 1\ntake pen 1;", [command]).action == Action("act", {"command": "go to desk 1"})
+
+
+def test_longest_sql_keeps_the_short_references():
+    def references(longest):
+        task = Database(tiny.smoke("romerl", task__options={"longest_sql": longest}), tiny.codec())
+        rng = np.random.default_rng(0)
+        return [task.problem("train", index, rng).answers[0] for index in range(task.size("train"))]
+
+    every = references(0)
+    assert references(37) == [sql for sql in every if len(sql) <= 37] != every
+    for longest in (-1, 5):
+        with pytest.raises(UserError, match="shortest reference has 35 characters"):
+            references(longest)
 
 
 def test_nested_fields_as_objects_json_or_python_literals(tmp_path):

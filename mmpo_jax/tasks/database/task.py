@@ -7,6 +7,9 @@ SQLite's order for the reference, so in about 4% of its tasks another valid orde
 
 The model has `task.options.rounds` of SQL, with no `ATTACH`, `PRAGMA`, extension or file. A statement has 2 seconds,
 about 500,000 instructions, 10,000 rows and values of 20 kB.
+
+`task.options.longest_sql` keeps only the tasks whose reference has at most so many characters, which are the easier
+ones. The default, 0, keeps all.
 """
 
 import collections
@@ -28,7 +31,7 @@ from mmpo_jax.tasks.database.sandbox import Failed, Rows, Sandbox
 from mmpo_jax.tasks.environment import Action, Environment, Mission, Move, Observation, Tool
 from mmpo_jax.tasks.interface import Task
 
-SQL = Tool("sql", "Runs one SQLite statement.", {"statement": str})
+SQL = Tool("sql", "Runs one SQLite statement.", {"statement": str}, terminator=";")
 DONE = Tool("done", "Ends the task. The last result, or the table as it stands, is your answer.", {})
 _SHOWN_ROWS = 10
 
@@ -80,7 +83,8 @@ class Database(Task):
 
     def __init__(self, config: Config, codec: Codec) -> None:
         task = config.task
-        self._rounds = read_options("task.options", task.options, {"rounds": (3,)})["rounds"]
+        options = read_options("task.options", task.options, {"rounds": (3,), "longest_sql": (0,)})
+        self._rounds = options["rounds"]
         if self._rounds < 1:
             raise UserError(f"task.options.rounds is {self._rounds}. Make it at least 1.")
         self._paths = {"train": task.train_data or task.eval_data, "eval": task.eval_data or task.train_data}
@@ -88,7 +92,10 @@ class Database(Task):
         self.notes = []
         self._queries: dict[str, list[Query]] = {}  # by path
         for path in dict.fromkeys(self._paths.values()):
-            checked = [(query, _fault(query)) for query in (read_queries(path) if path else _generated())]
+            queries = read_queries(path) if path else _generated()
+            if options["longest_sql"]:
+                queries = _no_longer_than(options["longest_sql"], queries)
+            checked = [(query, _fault(query)) for query in queries]
             self._queries[path] = [query for query, fault in checked if not fault]
             faults = [f"{query.id} ({fault})" for query, fault in checked if fault]
             if faults:
@@ -125,6 +132,16 @@ class Database(Task):
         path = self._paths[split]
         fingerprint = hashlib.sha256(ascii(self._queries[path]).encode()).hexdigest()[:16]
         return {"source": path or "generated database tasks", "examples": self.size(split), "fingerprint": fingerprint}
+
+
+def _no_longer_than(characters: int, queries: Sequence[Query]) -> list[Query]:
+    shortest = min(len(query.sql) for query in queries)
+    if characters < shortest:
+        raise UserError(
+            f"task.options.longest_sql is {characters}, and the shortest reference has {shortest} characters. "
+            "Raise it, or make it 0 to keep every task."
+        )
+    return [query for query in queries if len(query.sql) <= characters]
 
 
 def _fault(query: Query) -> str:
