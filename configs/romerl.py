@@ -6,6 +6,7 @@ The default plays RoMeRL and MemRL with SmolLM2-360M for 3 epochs of 30 database
 name a file. docs/results.md has what to expect.
 
     smoke            a tiny model and hashed words, with no download
+    laptop           every method for 4 epochs of a file's 64 easier tasks, with successes shown as examples
     alfworld         a few short games of the folder in task.train_data. Needs the extra `alfworld`
     paper            10 epochs of 500 database tasks, for a large or served model. It has never run
     paper_alfworld   the same for ALFWorld. It has never run
@@ -19,7 +20,7 @@ _HOUSE = "You act in a house. Reply with one command, such as 'go to desk 1', an
 
 
 def get_config(preset: str = "default") -> Config:
-    presets = {"default": _default, "smoke": _smoke, "alfworld": _alfworld}
+    presets = {"default": _default, "smoke": _smoke, "laptop": _laptop, "alfworld": _alfworld}
     return from_preset("romerl", preset, presets | {"paper": _paper, "paper_alfworld": _paper_alfworld})
 
 
@@ -41,6 +42,17 @@ def _smoke(config: Config) -> None:
     config.agent.update(memory_tokens=8, observation_tokens=32, answer_tokens=8)
     config.algorithm.update(problems=4)
     config.eval.update(problems=8, methods=_METHODS)
+
+
+def _laptop(config: Config) -> None:
+    _default(config)
+    config.update(steps=4)
+    config.task.options.update(longest_sql=120)
+    config.agent.update(memory_tokens=64, observation_tokens=128, answer_tokens=16)
+    config.agent.options.update(lesson_form="examples", shown=3)
+    config.algorithm.update(problems=64)
+    # Replies are sampled, so that a task that has failed can succeed later.
+    config.eval.update(problems=64, temperature=0.7, methods=(*_METHODS, "romerl_guarded"))
 
 
 def _household(config: Config) -> None:

@@ -83,6 +83,26 @@ def test_lessons_reach_the_prompt_and_the_epochs_are_logged(tmp_path):
     assert "cold_q_ratio" in (tmp_path / "report.html").read_text()
 
 
+def test_examples_are_successes_shown_as_earlier_turns_at_no_further_call(tmp_path):
+    def solve_deletions(body):
+        asked = re.match(r"Delete the (\w+) with (\w+) of at least (\d+)", body["messages"][-1]["content"])
+        return "DELETE FROM {}\nWHERE {} >= {}".format(*asked.groups()) if asked else "No idea."
+
+    with serve(solve_deletions) as server:
+        config = served("romerl", server, eval__methods=("memrl",), eval__problems=12)
+        config.agent.update(observation_tokens=128, options={"lesson_form": "examples", "shown": 2})
+        first, second = train(config, tmp_path).metrics
+    assert 0 < first["success"] < 1 and second["store_size"] == round(24 * first["success"])
+    assert first["llm_calls"] + second["llm_calls"] == len(server.bodies) == 24
+    chats = [[message["content"] for message in body["messages"][1:]] for body in server.bodies[12:]]
+    rows = list(trajectories.read(tmp_path, "memrl_step_000002"))
+    assert any(len({lesson["task"] for lesson in row["shown"]}) == 2 for row in rows)
+    for row in rows:
+        [earlier] = [chat[:-1] for chat in chats if chat[-1].startswith(row["question"])]
+        assert earlier[0::2] == [lesson["task"] for lesson in reversed(row["shown"])]
+        assert earlier[1::2] == [solve_deletions({"messages": [{"content": task}]}) for task in earlier[0::2]]
+
+
 def test_the_ablation_and_a_judge_added_later(tmp_path, capsys):
     with serve(respond) as server:
         config = served("rmm", server, task__sessions=12, eval__problems=5)

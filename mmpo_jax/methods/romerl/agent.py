@@ -6,7 +6,7 @@ from mmpo_jax.agents.acting import Actor, Visit
 from mmpo_jax.agents.syntax import BadCall
 from mmpo_jax.banks import Lesson
 from mmpo_jax.config import Config
-from mmpo_jax.rollout import Act, Call, Episode, Memory, Steps, Template, assistant, user
+from mmpo_jax.rollout import Act, Call, Episode, Memory, Message, Steps, Template, assistant, user
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.rollout.prompts import plain_text
 from mmpo_jax.tasks import Mission
@@ -31,17 +31,21 @@ class Experience(Actor):
         self._review = Template(self.options.memory_prompt or _REVIEW)
         self._review.check("agent.memory_prompt", ["actions"], ["question", "request"])
 
-    def __call__(self, mission: Mission, lessons: Sequence[Lesson] = ()) -> Steps:
-        """One episode of `mission`, with `lessons` in the prompt. Each turn's memory is its action with the result."""
+    def __call__(self, mission: Mission, lessons: Sequence[Lesson] = (), *, as_examples: bool = False) -> Steps:
+        """One episode of `mission`, with `lessons` in the prompt. Each turn's memory is its action with the result.
+
+        Args:
+            mission: the task.
+            lessons: best first.
+            as_examples: whether to show each as an earlier turn of the chat, for lessons that `example` wrote.
+        """
         tools = self.tools(mission)
         visit = Visit(mission)
         *opening, task = yield from self.begin(mission, visit)
-        shown = []
-        for lesson in lessons:
-            outcome = "Solved:" if lesson.success else "Failed:"
-            shown.append(_LESSON.fill(task=self._short(lesson.task), outcome=outcome, text=lesson.text))
-        heading = "Your task now:\n" if shown else ""
-        messages = [*opening, user(*shown, heading, task.content)]
+        if as_examples:
+            messages = [*opening, *self._earlier_turns(lessons), task]
+        else:
+            messages = [*opening, self._after_lessons(task, lessons)]
         turns = self.options.max_turns or mission.turns
         for turn in range(1, turns + 1):
             reply = yield self.call(messages, tools)
@@ -76,6 +80,26 @@ class Experience(Actor):
     def lesson(self, episode: Episode, review: str) -> str:
         """The text to store for an episode: its actions, and then the model's reply to the `review` call."""
         return f"\n{self._actions(episode)}\n{review.strip()}"
+
+    def example(self, episode: Episode) -> str:
+        """The text to store for a success in place of a `lesson`: the model's own replies."""
+        return "\n".join(call.reply.text for call in episode.calls)
+
+    def _after_lessons(self, task: Message, lessons: Sequence[Lesson]) -> Message:
+        """One message, with the lessons and then the task."""
+        shown = []
+        for lesson in lessons:
+            outcome = "Solved:" if lesson.success else "Failed:"
+            shown.append(_LESSON.fill(task=self._short(lesson.task), outcome=outcome, text=lesson.text))
+        heading = "Your task now:\n" if shown else ""
+        return user(*shown, heading, task.content)
+
+    def _earlier_turns(self, examples: Sequence[Lesson]) -> list[Message]:
+        """Each example's task and reply. The best comes last, where a small model heeds it most."""
+        messages = []
+        for example in reversed(examples):
+            messages += [user(self._short(example.task)), assistant(example.text)]
+        return messages
 
     def _actions(self, episode: Episode) -> str:
         return self._short("\n".join(turn.memory for turn in episode.turns), 1)

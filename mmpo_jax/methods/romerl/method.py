@@ -8,11 +8,15 @@ Each epoch logs `success`, `cumulative_success` (ever solved), `cold_q_ratio`, `
 - `agent.options.rate`, `.initial_q`, `.failure_reward`: the update of Q.
 - `agent.options.best_success`, `.recovery`, `.best_failure`, `.last_failure`: `False` switches a slot off.
   `best_failure` is filled only from `last_failure`.
+- `agent.options.lesson_form`: `reviews` keeps an attempt's actions with the model's plan or reflection, as the papers
+  do. `examples` is for tasks of one action and small models, which repeat a failed action that they are shown. It
+  keeps only the reply of a success, at no further call, and shows it as an earlier turn of the chat.
 - `agent.memory_prompt`, `agent.answer_tokens`: the request for a lesson, with `{actions}`, `{question}` and
   `{request}`, and its reply.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +41,7 @@ from mmpo_jax.rollout import Episode, Problem, Reply
 _OPTIONS: dict[str, Sequence[Any]] = {
     **{name: (getattr(ExperienceMemory, name),) for name in ("neighbours", "shown", "rate", "initial_q")},
     **dict.fromkeys(SLOTS, (True,)),
+    "lesson_form": ("reviews", "examples"),
     "percentile": (80.0,),
     "failure_reward": (0.0,),
 }
@@ -64,12 +69,14 @@ class Romerl(TaskMethod):
                 raise UserError(f"agent.options.{name} is {value}. Make it {rule}.")
         super().__init__(config)
         self._threshold: float | None = None
+        self._as_examples = self._options["lesson_form"] == "examples"
 
     def attempt(self, bank: Bank, variant: str, problems: Sequence[Problem], seed: int, *, learning: bool) -> list[Row]:
         """All of a batch see the same bank, which then changes in episode order."""
         memory = self._memory(bank, variant)
         shown = {id(task): memory.recall(task.question) for task in problems}
-        episodes = self.play(problems, seed, lambda task: self.agent(task, shown[id(task)]))
+        agent = functools.partial(self.agent, as_examples=True) if self._as_examples else self.agent
+        episodes = self.play(problems, seed, lambda task: agent(task, shown[id(task)]))
         taught = [episode for episode in episodes if learning and not episode.act_failed]
         lessons = self._lessons(memory, taught, seed)
         lowest = self._options["failure_reward"]
@@ -90,7 +97,7 @@ class Romerl(TaskMethod):
                 "success": self._succeeded(episode),
                 "shown": [dataclasses.asdict(lesson) for lesson in shown[id(episode.problem)]],
                 "lesson": lessons.get(id(episode)),
-                "llm_calls": len(episode.calls) + (id(episode) in lessons),
+                "llm_calls": len(episode.calls) + (id(episode) in lessons and not self._as_examples),
             }
             for episode in episodes
         ]
@@ -127,12 +134,14 @@ class Romerl(TaskMethod):
         return episode.scores[self.config.task.headline] >= 1
 
     def _lessons(self, memory: ExperienceMemory, episodes: Sequence[Episode], seed: int) -> dict[int, str]:
-        """The model reviews those episodes that the bank would keep. By the `id` of the episode."""
+        """The lessons of those episodes that the bank would keep, by the `id` of the episode."""
         kept = [
             episode
             for episode in episodes
             if memory.would_keep(episode.problem.question, self._succeeded(episode), len(episode.turns))
         ]
+        if self._as_examples:
+            return {id(episode): self.agent.example(episode) for episode in kept if self._succeeded(episode)}
         calls = [self.agent.review(episode, self._succeeded(episode)) for episode in kept]
         reviews = replies(calls, self.policy, self.sampling, (seed, 1))
         raise_outages(reviews)
