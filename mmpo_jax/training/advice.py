@@ -53,7 +53,14 @@ def _remedies(experiment: Experiment, warm_steps: int, *, too_easy: bool) -> lis
             remedies.append("grade the answers with task.reward=f1")
         uses_labels = any(KINDS[name].needs for name in experiment.credit.algorithm.signals)
         if not uses_labels and hasattr(experiment.agent, "answer") and experiment.heldout[0].answers:
-            remedies.append(f"credit each memory by the gold answer with algorithm.name={registry.BEST_WITH_A_SIGNAL}")
+            remedies.append(f"credit each memory by the gold answer with {_gold_answer_setting(experiment)}")
     if not config.algorithm.dynamic_sampling:
         remedies.append("set algorithm.dynamic_sampling=true")
     return [*remedies, "raise algorithm.group_size or rollout.temperature"]
+
+
+def _gold_answer_setting(experiment: Experiment) -> str:
+    """A signal that the config names would outlast a change of algorithm, so then it is the one to change."""
+    if experiment.config.algorithm.signal and experiment.credit.algorithm.signals:
+        return "algorithm.signal=answer_likelihood"
+    return f"algorithm.name={registry.BEST_WITH_A_SIGNAL}"

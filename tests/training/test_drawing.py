@@ -143,6 +143,9 @@ def test_the_advice_fits_the_config():
     assert "task.reward=f1" in said("hotpot", task__reward="em")
     assert "task.reward=f1" not in said("hotpot") + said("lab")
     assert "taught nothing" in said("lab", algorithm__name="grpo")
+    assert "algorithm.name=igpo" in said("lab", algorithm__name="mmpo")
+    label_free = said("lab", algorithm__name="igpo", algorithm__signal="belief_entropy")
+    assert "algorithm.signal=answer_likelihood" in label_free and "algorithm.name" not in label_free
     labelled = said("lab", algorithm__name="igpo", algorithm__dynamic_sampling=True)
     assert "answer_likelihood alone." in labelled
     assert "algorithm.name" not in labelled and "dynamic_sampling" not in labelled
