@@ -48,7 +48,7 @@ def _laptop(config: Config) -> None:
     _default(config)
     config.update(steps=4)
     config.task.options.update(longest_sql=120)
-    config.agent.update(memory_tokens=64, observation_tokens=128, answer_tokens=16)
+    config.agent.update(memory_tokens=64, observation_tokens=128)
     config.agent.options.update(lesson_form="examples", shown=3)
     config.algorithm.update(problems=64)
     # Replies are sampled, so that a task that has failed can succeed later.

@@ -103,6 +103,12 @@ def test_examples_are_successes_shown_as_earlier_turns_at_no_further_call(tmp_pa
         assert earlier[1::2] == [solve_deletions({"messages": [{"content": task}]}) for task in earlier[0::2]]
 
 
+def test_examples_are_refused_for_tasks_of_several_actions(tmp_path):
+    config = smoke("romerl", task__options={"rounds": 3}, agent__options={"lesson_form": "examples"})
+    with pytest.raises(UserError, match="one action, and these have up to 3"):
+        train(config, tmp_path)
+
+
 def test_the_ablation_and_a_judge_added_later(tmp_path, capsys):
     with serve(respond) as server:
         config = served("rmm", server, task__sessions=12, eval__problems=5)

@@ -82,8 +82,8 @@ class Experience(Actor):
         return f"\n{self._actions(episode)}\n{review.strip()}"
 
     def example(self, episode: Episode) -> str:
-        """The text to store for a success in place of a `lesson`: the model's own replies."""
-        return "\n".join(call.reply.text for call in episode.calls)
+        """The text to store for a success in place of a `lesson`: the model's one reply."""
+        return episode.calls[0].reply.text
 
     def _after_lessons(self, task: Message, lessons: Sequence[Lesson]) -> Message:
         """One message, with the lessons and then the task."""

@@ -10,7 +10,8 @@ Each epoch logs `success`, `cumulative_success` (ever solved), `cold_q_ratio`, `
   `best_failure` is filled only from `last_failure`.
 - `agent.options.lesson_form`: `reviews` keeps an attempt's actions with the model's plan or reflection, as the papers
   do. `examples` is for tasks of one action and small models, which repeat a failed action that they are shown. It
-  keeps only the reply of a success, at no further call, and shows it as an earlier turn of the chat.
+  keeps only the reply of a success, at no further call, and shows it as an earlier turn of the chat. So the slots for
+  failures stay empty, and all methods make as many calls.
 - `agent.memory_prompt`, `agent.answer_tokens`: the request for a lesson, with `{actions}`, `{question}` and
   `{request}`, and its reply.
 """
@@ -28,7 +29,7 @@ from mmpo_jax.banks import Bank, ExperienceMemory
 from mmpo_jax.banks.experience import EXPERIENCE_METHODS, similarity_threshold
 from mmpo_jax.config import Config
 from mmpo_jax.config.loading import read_options
-from mmpo_jax.errors import UserError
+from mmpo_jax.errors import UserError, note
 from mmpo_jax.evaluation.table import Table
 from mmpo_jax.kernels.slots import SLOTS
 from mmpo_jax.methods import Journal, TaskMethod, episode_row
@@ -37,6 +38,7 @@ from mmpo_jax.methods.romerl.agent import Experience
 from mmpo_jax.reporting import frozen
 from mmpo_jax.reporting.comparison import SavedRun
 from mmpo_jax.rollout import Episode, Problem, Reply
+from mmpo_jax.tasks import Mission
 
 _OPTIONS: dict[str, Sequence[Any]] = {
     **{name: (getattr(ExperienceMemory, name),) for name in ("neighbours", "shown", "rate", "initial_q")},
@@ -70,6 +72,8 @@ class Romerl(TaskMethod):
         super().__init__(config)
         self._threshold: float | None = None
         self._as_examples = self._options["lesson_form"] == "examples"
+        if self._as_examples:
+            self._check_examples()
 
     def attempt(self, bank: Bank, variant: str, problems: Sequence[Problem], seed: int, *, learning: bool) -> list[Row]:
         """All of a batch see the same bank, which then changes in episode order."""
@@ -121,6 +125,18 @@ class Romerl(TaskMethod):
                 cells.append([name, *map(frozen.number_text, values)])
         header = ["Method", "epochs", "tasks", "failed", *_EPOCH, "llm_calls"]
         return [Table("The last epoch, and the calls of all", header, cells)]
+
+    def _check_examples(self) -> None:
+        """An example is one reply, so it cannot hold several actions. No review is asked for."""
+        agent = self.config.agent
+        turns = agent.max_turns or max(task.turns for task in self.train_problems if isinstance(task, Mission))
+        if turns > 1:
+            raise UserError(
+                f"agent.options.lesson_form=examples is for tasks of one action, and these have up to {turns}. "
+                "Set agent.max_turns=1, or use lesson_form=reviews."
+            )
+        if agent.memory_prompt:
+            note("agent.memory_prompt has no effect, since agent.options.lesson_form=examples asks for no review.")
 
     def _memory(self, bank: Bank, variant: str) -> ExperienceMemory:
         if self._threshold is None:
