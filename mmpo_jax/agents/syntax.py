@@ -6,8 +6,8 @@
 - `json`: `<tool_call>{"name": "search", "arguments": {"query": "Oslo"}}</tool_call>`. The keys may come in any order,
   with `parameters` for `arguments`.
 - `brackets`: `search[Oslo]`, `prune_context[what I know|1,2]`.
-- `plain`: a fenced block, or else the first line, for small models and tasks with one main tool. If that tool has a
-  `terminator`, the call runs on to the line that ends in it, or else to the end of the paragraph.
+- `plain`: a fenced block, or else the first line, for small models and tasks with one main tool. That tool's
+  `find_argument` may take further lines, as the SQL tool's does.
 - `letters`: `sOslo`, a last line with the tool's first letter, for models that write a byte a token.
 """
 
@@ -159,8 +159,8 @@ class Plain(Syntax):
         for tool in others:
             if said.strip(" \n.").lower() == tool.name:
                 return Parsed(before.strip(), Action(tool.name, {}))
-        if main.terminator and not fenced:
-            said = _first_statement(text.strip(), main.terminator)
+        if main.find_argument and not fenced:
+            said = main.find_argument(text.strip())
         return Parsed(before.strip(), _positional(main, said)) if said.strip() else None
 
     def spell(self, action: Action) -> Content:
@@ -195,14 +195,6 @@ def checked(name: Any, arguments: Mapping[str, Any], tools: Sequence[Tool]) -> A
         for key, kind in tool.parameters.items()
     }
     return Action(tool.name, values)
-
-
-def _first_statement(text: str, terminator: str) -> str:
-    """The lines up to the first that ends in `terminator`, or the first paragraph if none does."""
-    end = re.search(rf"{re.escape(terminator)}\s*$", text, re.MULTILINE)
-    if end:
-        return text[: end.end()]
-    return re.split(r"\n\s*\n", text)[0]
 
 
 def _starts_a_call(text: str, start: int) -> bool:

@@ -18,14 +18,14 @@ class Tool:
         name: One word, by which the model calls it.
         description: What it does, for the model to read.
         parameters: Each parameter's type: `str`, or `list` for a list of strings. All are required.
-        terminator: What ends an argument that may run over several lines, such as SQL's `;`. Without one,
-            `agent.calls=plain` takes only the first line of a reply that has no fenced block.
+        find_argument: For `agent.calls=plain`, takes an argument that may run over several lines from the start of
+            a reply with no fenced block. Without it, the argument is the first line.
     """
 
     name: str
     description: str
     parameters: Mapping[str, type]
-    terminator: str = ""
+    find_argument: Callable[[str], str] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier() or not set(self.parameters.values()) <= {str, list}:

@@ -71,6 +71,16 @@ def test_the_sandbox_refuses_files_pragmas_and_endless_work(statement, tmp_path)
         "DELETE FROM books\nWHERE id > 1\n\nThis spares Emma.",
         "DELETE FROM books WHERE title != 'a;b'\nAND id > 1;",
         "DELETE FROM books WHERE id > 1;\nDELETE FROM books;",
+        "DELETE FROM books WHERE id > 1\nThis spares Emma.",
+        "DELETE FROM books WHERE id > 1\nthat spares Emma",
+        "DELETE FROM books WHERE id > 1; -- spares Emma\nThat is all.",
+        "DELETE FROM books WHERE id > 1\ndone",
+        "DELETE FROM books WHERE id > 1\n\nOr you could write:\nDELETE FROM books WHERE id >= 2;",
+        "DELETE FROM books WHERE id > 1\nDELETE FROM books WHERE id > 1\nDELETE FR",
+        "DELETE FROM books\nWHERE id > 1; This spares Emma.",
+        "delete from\nbooks\nWhere\nid in (\nselect id\nfrom books where id > 1\n)",
+        "DELETE FROM books WHERE id > 1; -- \x00 \ud800;",
+        "DELETE FROM books WHERE id\nBETWEEN 2 AND 3",
         "Like this;\n```sql\nDELETE FROM books\n\nWHERE id > 1\n```\nDone;",
     ],
 )
@@ -78,6 +88,12 @@ def test_a_plain_statement_is_run_whole_and_without_what_follows_it(reply):
     bench = Workbench(Query("0", "", "DELETE FROM books WHERE id > 1", TABLE), 1)
     bench.step(Plain().read(reply, [SQL, DONE]).action)
     assert bench.reward() == 1
+
+
+@pytest.mark.parametrize("reply", ["SELECT '\x00';", "SELECT '\ud800';"])
+def test_a_plain_statement_that_sqlite_cannot_read_is_an_invalid_action(reply):
+    bench = Workbench(Query("0", "", "SELECT 1", TABLE), 1)
+    assert bench.step(Plain().read(reply, [SQL, DONE]).action).invalid
 
 
 def test_other_plain_calls_end_with_their_line():

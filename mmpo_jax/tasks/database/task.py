@@ -28,10 +28,11 @@ from mmpo_jax.errors import UserError
 from mmpo_jax.rollout import Episode
 from mmpo_jax.rollout.codec import Codec
 from mmpo_jax.tasks.database.sandbox import Failed, Rows, Sandbox
+from mmpo_jax.tasks.database.statements import first_statement
 from mmpo_jax.tasks.environment import Action, Environment, Mission, Move, Observation, Tool
 from mmpo_jax.tasks.interface import Task
 
-SQL = Tool("sql", "Runs one SQLite statement.", {"statement": str}, terminator=";")
+SQL = Tool("sql", "Runs one SQLite statement.", {"statement": str}, find_argument=first_statement)
 DONE = Tool("done", "Ends the task. The last result, or the table as it stands, is your answer.", {})
 _SHOWN_ROWS = 10
 
