@@ -6,7 +6,7 @@ The catalogue is a small generated one unless task.train_data names WebShop's fi
 SmolLM2-135M with LoRA and takes a few steps on two cores. It shows the machinery, not a gain.
 
     smoke     a few steps of a tiny model, with no download
-    laptop    the default's model with GRPO, for half an hour on one core. Its gain in reward is not significant
+    laptop    the default's model with GRPO, for about an hour on one core. Its reward rises a little
     paper_7b  all weights of Qwen2.5-7B on people's instructions, for a pod. It needs the files, and has never run
 """
 

@@ -1,4 +1,10 @@
-"""Who else gets a run's metrics: the user's callbacks, and Weights & Biases."""
+"""Who else gets a run's metrics: the user's callbacks, and Weights & Biases.
+
+In W&B, the run's `label` is its group, and the untrained model's scores are under `start/`. A resumed run continues
+its own W&B run, and first sends the rows which that lacks. Rows that are made again after a crash keep their first
+values there. With `WANDB_MODE=offline` each start writes the whole history to a new folder in `wandb/`, so
+`wandb sync` only the newest.
+"""
 
 import contextlib
 import pathlib
