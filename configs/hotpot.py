@@ -16,6 +16,11 @@ Expect the warm start to teach the format. So few steps and questions show the m
 
 The last five have never run on an accelerator. MMPO's hyperparameters are unknown to us, so the paper presets
 borrow MemAgent's.
+
+`memagent` samples its answers, and scores them by `sub_em` against the first gold one. Put MemAgent's own texts in
+memagent/memory_prompt.txt, answer_prompt.txt and empty_memory.txt; their `{prompt}` is read as `{question}`. The
+published scores do not compare with ours: they are on other readings, and leave out the questions that Qwen2.5-7B
+answers with no context.
 """
 
 from mmpo_jax.config import Config, from_preset

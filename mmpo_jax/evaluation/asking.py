@@ -29,6 +29,10 @@ def ask(
 ) -> str:
     """Reads a text file chunk by chunk, and returns the agent's answer.
 
+    The file is plain text of any length, which the overwrite agent streams. Agents that act are refused. A run or an
+    export brings its own prompts and sizes. One trained on `hotpot` or `documents` also reads the file under the
+    heading that it knows, `Document 1:` (`task.file_heading`).
+
     Args:
         model: a Hub name, a folder, a run or a config.
         document: the file's path.

@@ -1,4 +1,8 @@
-"""A model behind an endpoint says whether answers agree with the gold ones."""
+"""A model behind an endpoint says whether answers agree with the gold ones.
+
+The prompt is ours. An answer with no verdict counts as failed, and is asked again next time. The judge's key is
+`MMPO_JUDGE_API_KEY`, or else `OPENAI_API_KEY` unless that belongs to another `endpoint.url`.
+"""
 
 import dataclasses
 import hashlib

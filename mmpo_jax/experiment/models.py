@@ -1,4 +1,10 @@
-"""A config's model, ready to be checked before any weight is read."""
+"""A config's model, ready to be checked before any weight is read.
+
+The adapters of a run or a PEFT folder stay apart from the weights, in float32, because adding a small update to a
+bfloat16 weight rounds it away. A new run that starts there with LoRA freezes them and trains new ones beside them, so
+it ends with the sum of their ranks. One with `model.lora_rank=0` merges them into the float32 weights that it trains.
+Of a run that trained all weights, only the norms' scales stay in float32.
+"""
 
 import dataclasses
 from collections.abc import Callable

@@ -50,6 +50,15 @@ def report(
 ) -> pathlib.Path:
     """Writes the HTML report, and returns its path. The runs may still be training.
 
+    It has:
+
+    - curves of the scores, every signal, gradient norm, KL, clipping, truncation and memory length;
+    - the newest `evaluate` results of the last checkpoint by the run's own protocol, and entropy by turn for
+      successes and failures;
+    - for one question, two arms side by side: the chunk read, its evidence (with none labelled, the sentences that
+      hold the answer), and the turn at which a needed fact was missed or lost;
+    - episodes, with each memory as a diff.
+
     Args:
         runs: their folders. Runs that differ only in the seed are one arm.
         out: by default report.html, in the run if there is one and in the current folder if several.

@@ -36,7 +36,9 @@ def sweep(
 ) -> list[pathlib.Path]:
     """Trains each arm, a set of overrides, with each seed, and gives the run folders. What is done is skipped.
 
-    With `eval.lengths`, each run of a trained model is then evaluated.
+    With `eval.lengths`, each run of a trained model is then evaluated. Arms that differ only in RL start from a copy
+    of one warm start for each seed, and give the metrics of a run of their own. The anchor and the probe's prompt
+    count as part of the warm start.
 
     Args:
         config: what the arms have in common.

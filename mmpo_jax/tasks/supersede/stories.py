@@ -1,4 +1,10 @@
-"""Generates a conversation in which several facts about the user change, and a question about one of them."""
+"""Generates a conversation in which several facts about the user change, and a question about one of them.
+
+There are 8 topics, such as city and job. A fact is kept, updated in so many words or by a hint ("The movers carried my
+boxes to Oslo"), updated up to three times, changed back, or retracted. A distractor is small talk, a wish, or someone
+else's fact on a tracked topic. With more than two sessions, the last holds the answer in under a tenth of
+conversations.
+"""
 
 import dataclasses
 import datetime
