@@ -81,6 +81,11 @@ def test_the_sandbox_refuses_files_pragmas_and_endless_work(statement, tmp_path)
         "delete from\nbooks\nWhere\nid in (\nselect id\nfrom books where id > 1\n)",
         "DELETE FROM books WHERE id > 1; -- \x00 \ud800;",
         "DELETE FROM books WHERE id\nBETWEEN 2 AND 3",
+        "DELETE FROM books\n-- only Kim\nWHERE id > 1;",
+        "DELETE FROM books WHERE id > 0\n+ 1",
+        "delete from books where title\nlike 'K%';",
+        "WITH late AS (SELECT 2 UNION SELECT 3)\nDELETE FROM books WHERE id IN late\nNOTE: this spares Emma.",
+        "DELETE FROM books WHERE id > 1\nDROP TABLE books;",
         "Like this;\n```sql\nDELETE FROM books\n\nWHERE id > 1\n```\nDone;",
     ],
 )
@@ -90,7 +95,7 @@ def test_a_plain_statement_is_run_whole_and_without_what_follows_it(reply):
     assert bench.reward() == 1
 
 
-@pytest.mark.parametrize("reply", ["SELECT '\x00';", "SELECT '\ud800';"])
+@pytest.mark.parametrize("reply", ["SELECT '\x00';", "SELECT '\ud800';", "DELETE FROM books\nWHERE id >"])
 def test_a_plain_statement_that_sqlite_cannot_read_is_an_invalid_action(reply):
     bench = Workbench(Query("0", "", "SELECT 1", TABLE), 1)
     assert bench.step(Plain().read(reply, [SQL, DONE]).action).invalid

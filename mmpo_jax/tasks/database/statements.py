@@ -3,33 +3,44 @@
 import re
 import sqlite3
 
-_CLAUSES = "from|where|and|or|set|values|group|having|order|limit|offset|union|join|inner|left|on|case|when|else|end"
-_NEEDS_MORE = "select|distinct|update|into|from|where|and|or|set|values|by|having|union|all|join|on|in|as"
-_CONTINUES = re.compile(rf"\s|[(),]|({_CLAUSES})\b", re.IGNORECASE)
-# A word in capitals is taken for SQL too, unless it starts another call.
-_OTHER_KEYWORD = re.compile(r"(?!(SELECT|INSERT|UPDATE|DELETE|DONE)\b)[A-Z]{2,}\b")
-_IS_UNFINISHED = re.compile(rf"([(,=<>]|\b({_NEEDS_MORE}))\s*\Z", re.IGNORECASE)
-_IS_PROSE = re.compile(r"[A-Z][a-z]+\b.*[.:!?]\s*\Z")
+from mmpo_jax.data.databases import Table
+from mmpo_jax.tasks.database.sandbox import Failed, Sandbox
+
+_ANY_TABLE = Table("any", [("value", "INT")], [])
+_SYNTAX_ERROR = re.compile("syntax error|unrecognized token|incomplete input")
+# Prose starts with some of these words too, but has them capitalised.
+_CLAUSE = re.compile(r"\s*((?i:where)|AND|and|OR|or|GROUP|group|HAVING|having|ORDER|order|LIMIT|limit|FETCH|fetch)\b")
 
 
 def first_statement(reply: str) -> str:
-    """The reply's first line and those that continue its SQL, up to the first `;` that is not in a string."""
-    statement, *lines = reply.split("\n")
-    for line in lines:
-        if line.strip() and not _continues(statement, line):
-            break
-        statement += "\n" + line
-    for semicolon in re.finditer(";", statement):
-        start = statement[: semicolon.end()]
+    """The most leading lines that are one SQL statement, up to any `;`.
+
+    A faulty clause is kept, so that the statement fails and does not run without it.
+    """
+    whole = _up_to_semicolon(reply)
+    lines = whole.split("\n")
+    for count in range(len(lines), 0, -1):
+        start = "\n".join(lines[:count])
+        if _parses(start):
+            rest = "\n".join(lines[count:])
+            return whole if _CLAUSE.match(rest) else start
+    return whole
+
+
+def _up_to_semicolon(reply: str) -> str:
+    """A `;` in a string or a comment does not count."""
+    for semicolon in re.finditer(";", reply):
+        start = reply[: semicolon.end()]
         # SQLite refuses some characters, such as NUL. Only ASCII ones decide where a statement ends.
         if sqlite3.complete_statement(re.sub(r"[^\n -~]", " ", start)):
             return start
-    return statement.strip()
+    return reply
 
 
-def _continues(statement: str, line: str) -> bool:
-    if _IS_PROSE.match(line.strip()):
-        return False
-    if _IS_UNFINISHED.search(statement) or statement.count("(") > statement.count(")"):
-        return True
-    return bool(_CONTINUES.match(line) or _OTHER_KEYWORD.match(line))
+def _parses(statement: str) -> bool:
+    """SQLite reports a fault of syntax before a missing table, so the task's own table is not needed."""
+    try:
+        Sandbox(_ANY_TABLE).run(f"EXPLAIN {statement}")
+    except Failed as error:
+        return not _SYNTAX_ERROR.search(str(error))
+    return True
