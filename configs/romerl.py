@@ -3,7 +3,7 @@
     python -m mmpo_jax.train --config=configs/romerl.py[:preset] [--config.task.train_data=db_bench_data.json]
 
 The default plays RoMeRL and MemRL with SmolLM2-360M for 3 epochs of 30 database tasks, which are generated unless you
-name a file. docs/results.md has what to expect.
+name a file. It writes the papers' lessons, which do not help so small a model: see docs/results.md.
 
     smoke            a tiny model and hashed words, with no download
     laptop           every method for 4 epochs of a file's 64 easier tasks, with successes shown as examples
