@@ -8,6 +8,13 @@ teacher misses most changes, and RL has to learn not to. docs/results.md has wha
     even       `answer_value`, with a better teacher and all plots equally common, so that it learns retractions
     smoke      a few steps of a tiny model, with no download
     paper_3b   Qwen2.5-3B with LoRA and notes of 300 characters, for one GPU. It has never run on one
+
+The results of `even` are from seeds 0 to 2, with `model.dtype=bfloat16` and `keep_checkpoints=40`. Each is scored
+after RL, and with `--checkpoint=0`:
+
+    TEST="--workdir RUN --config.task.options.held_out=test --config.eval.lengths=4 --config.eval.methods=agent"
+    python -m mmpo_jax.evaluate $TEST --config.eval.problems=256
+    python -m mmpo_jax.evaluate $TEST --config.eval.problems=64 --config.task.options.kind=kept
 """
 
 from mmpo_jax.config import Config, from_preset
