@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mmpo_jax.data import Example, read_qa
+from mmpo_jax.errors import UserError
 from mmpo_jax.evaluation.statistics import mean_difference
 from mmpo_jax.evaluation.table import Table
 from mmpo_jax.runs.files import read_lines
@@ -44,6 +45,12 @@ def measure(row: Row, example: Example) -> dict[str, float]:
 def compare(examples: Sequence[Example], evaluations: Sequence[Sequence[Row]]) -> Table:
     """Each measure's mean in each evaluation. A difference is over the questions that have the measure in both."""
     by_id = {example.id: example for example in examples}
+    for number, episodes in enumerate(evaluations, start=1):
+        if not episodes:
+            raise UserError(f"Results file {number} is missing, or holds no episodes.")
+    unknown = {row["id"] for rows in evaluations for row in rows} - by_id.keys()
+    if unknown:
+        raise UserError(f"The questions lack {min(unknown)!r}. Name the file on which these episodes were scored.")
     columns = [{row["id"]: measure(row, by_id[row["id"]]) for row in rows} for rows in evaluations]
     header = ["", "1"]
     for number in range(2, len(columns) + 1):
@@ -67,7 +74,11 @@ def _mean(values: Mapping[str, float]) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("questions", help="the file that was task.eval_data")
+    parser.add_argument("questions", help="the evaluations' task.eval_data")
     parser.add_argument("results", nargs="+", type=pathlib.Path, help="the agent's episodes in each evaluation")
     flags = parser.parse_args()
-    print(compare(read_qa(flags.questions), [list(read_lines(path)) for path in flags.results]).markdown())
+    try:
+        table = compare(read_qa(flags.questions), [list(read_lines(path)) for path in flags.results])
+    except UserError as error:
+        parser.error(str(error))
+    print(table.markdown())

@@ -1,5 +1,8 @@
+import pytest
+
 from benchmarks.memories import compare, measure
 from mmpo_jax.data import Example
+from mmpo_jax.errors import UserError
 
 BAND = Example("band", "Where?", ("Hanna",), (), ("The band formed in Hanna.",))
 BOTH = Example("both", "Are both rivers?", ("no",), ())
@@ -34,3 +37,13 @@ def test_evaluations_are_paired_by_question_and_a_failed_episode_scores_nothing(
     cells = {name: rest for name, *rest in compare([BAND, BOTH], [before, after]).rows}
     assert cells["F1"] == ["0.500 (n=2)", "0.750 (n=2)", "0.250 [0.000, 0.500]"]
     assert cells["it holds the answer"] == ["0.000 (n=1)", "1.000 (n=1)", "1.000"]
+
+
+def test_episodes_of_other_questions_are_refused_by_name():
+    with pytest.raises(UserError, match="questions lack 'both'"):
+        compare([BAND], [[row(BAND, "", 0.0)], [row(BOTH, "", 0.0)]])
+
+
+def test_an_evaluation_without_episodes_is_refused():
+    with pytest.raises(UserError, match="file 2 is missing"):
+        compare([BAND], [[row(BAND, "", 0.0)], []])
