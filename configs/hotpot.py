@@ -7,7 +7,7 @@ Expect the warm start to teach the format. So few steps and questions show the m
 
     smoke      a few steps of a tiny model on generated questions, with no download
     documents  the default's model on your own files, which docs/data.md describes
-    laptop     the default's model learns to keep its best answer so far: an hour on one core, with model.dtype=bfloat16
+    laptop     the default's model learns to keep its best answer so far: about two hours on two cores
     small      Qwen2.5-0.5B with LoRA, for a Colab GPU or TPU
     one_gpu    Qwen2.5-7B with LoRA over a frozen bfloat16 base, for one 80 GB GPU
     paper_7b   all weights of Qwen2.5-7B in the paper's layout, for a pod
