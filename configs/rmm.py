@@ -52,6 +52,7 @@ def _locomo(config: Config) -> None:
     # The speakers' names alone make two texts similar by about 0.4, so both thresholds are above their defaults.
     config.agent.update(options={"covers": 0.6, "merges": 0.8})
     config.agent.options.update(attribution="likelihood", margin=10.0, scale=40.0, found_by="turns")
+    config.agent.options.update(unnumbered="first_sentence")
     config.algorithm.update(problems=16)
     config.eval.update(problems=400, methods=("rag", "topics_only", "reranker_only", "rmm"))
 

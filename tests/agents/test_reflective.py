@@ -9,7 +9,7 @@ from mmpo_jax import chat
 from mmpo_jax.agents import ReflectiveMemory
 from mmpo_jax.banks import Bank
 from mmpo_jax.errors import UserError
-from mmpo_jax.methods.rmm.reflection import Reflecting, read_topics
+from mmpo_jax.methods.rmm.reflection import Reflecting, read_first_sentence, read_topics
 from mmpo_jax.rollout import Reply
 from tests import tiny
 from tests.served import prompt_of, serve
@@ -97,6 +97,32 @@ def test_a_long_topic_shows_the_turns_that_the_question_is_about(bank):
     memory = ReflectiveMemory(bank, scripted())
     [shown] = memory.texts(memory.recall("What is it called?"))
     assert ": The dog is called Biscuit" in shown and "barks 6" in shown and "barks 0" not in shown
+
+
+@pytest.mark.parametrize(
+    ("unnumbered", "reply", "topics"),
+    [
+        ("skip", "The user lives in Oslo. It is cold.", []),
+        ("first_sentence", "The user lives in Oslo. It is cold.", ["The user lives in Oslo."]),
+        ("first_sentence", "The user lives in Oslo. [7]", ["The user lives in Oslo."]),
+        ("first_sentence", "Hello, user.\nThe user lives in Oslo. [2]", ["The user lives in Oslo."]),
+        ("first_sentence", "Nothing comes to mind.", []),
+        ("first_sentence", "none", []),
+    ],
+)
+def test_a_reply_without_turn_numbers_gives_a_topic_on_request_if_it_resembles_a_turn(bank, unnumbered, reply, topics):
+    stored = tell(bank, scripted(extract=reply), "Hello", "I live in Oslo", unnumbered=unnumbered)
+    assert [(text, turns) for kind, text, turns in stored if kind == "topic"] == [
+        (topic, ["I live in Oslo"]) for topic in topics
+    ]
+    assert sorted(turn for _, _, turns in stored for turn in turns) == ["Hello", "I live in Oslo"]
+
+
+def test_a_first_sentence_is_whole():
+    assert read_first_sentence(Reply("Dr. Lee is kind. She", (), truncated=True)) == [("Dr. Lee is kind.", ())]
+    assert read_first_sentence(Reply("Lee is kind\nShe", (), truncated=True)) == [("Lee is kind", ())]
+    for reply in (Reply("Dr. Lee is", (), truncated=True), Reply("", ()), Reply("...", ()), "the prompt is too long"):
+        assert read_first_sentence(reply) is None
 
 
 def test_turn_numbers_in_their_usual_spellings():

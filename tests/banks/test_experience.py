@@ -75,3 +75,8 @@ def test_with_a_simulated_actor_memrl_grows_and_rewards_useless_lessons_while_ro
     memrl, romerl = ([*simulate(method, 0, tasks=20, epochs=8)][-1].metrics for method in ("memrl", "romerl"))
     assert memrl["store_size"] == 160 and romerl["store_size"] <= 80
     assert memrl["useless_above_start"] > 0 and romerl["cold_q_ratio"] < memrl["cold_q_ratio"]
+
+
+def test_with_a_simulated_actor_the_guard_keeps_the_store_bounded():
+    guarded = [*simulate("romerl_guarded", 0, tasks=20, epochs=8)][-1].metrics
+    assert 0 < guarded["store_size"] <= 80

@@ -169,6 +169,21 @@ def test_held_out_conversations_are_the_files_last_and_none_of_their_questions_i
         split_questions(smoke("rmm", task__eval_data=path), "", 1, apart=2)
 
 
+def test_the_reranker_learns_the_same_from_wrong_evidence_labels(tmp_path):
+    turns = [{"speaker": "Ada", "dia_id": f"D1:{n}", "text": f"I keep {n} bees"} for n in range(1, 5)]
+    conversation = {"session_1": turns, "session_1_date_time": "1:56 pm on 8 May, 2023"}
+    learned = []
+    for evidence in ("D1:1", "D1:4"):
+        qa = [{"question": f"Who keeps {n}?", "answer": "Ada", "evidence": [evidence], "category": 1} for n in range(8)]
+        path = tmp_path / f"{len(learned)}.json"
+        path.write_text(json.dumps([{"sample_id": "bees", "conversation": conversation, "qa": qa}]))
+        with serve(respond) as server:
+            train(served("rmm", server, task__eval_data=path, eval__methods=("reranker_only",)), path.with_suffix(""))
+        learned.append([weights for _, weights, _ in contents(path.with_suffix("")) if weights is not None])
+    assert np.any(learned[0])
+    np.testing.assert_array_equal(*learned)
+
+
 def test_conversations_without_questions_are_asked_for_their_last_reply(tmp_path):
     earlier = {"dialog": [{"text": "I keep bees"}], "time_num": 2, "time_unit": "days"}
     dialog = [{"text": "How are your bees?"}, {"text": "They swarmed"}]

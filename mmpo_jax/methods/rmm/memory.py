@@ -7,6 +7,7 @@ These rules are ours, and not the paper's:
 - A summary that borrows a name from the prompt's example is dropped.
 - A merge joins the turns and embeds the new summary. If that does not resemble its parts, their summaries are joined.
 - With `agent.options.found_by=turns`, a topic is retrieved by the mean embedding of its turns, not by its summary's.
+- With `agent.options.unnumbered=first_sentence`, a reply without turn numbers still gives a topic.
 """
 
 import collections
@@ -29,7 +30,16 @@ from mmpo_jax.data.dialogues import Session, Utterance
 from mmpo_jax.errors import UserError
 from mmpo_jax.kernels.arrays import HostArray
 from mmpo_jax.methods.rmm.attribution import Exchange, likely_sources
-from mmpo_jax.methods.rmm.reflection import Asker, Reflecting, Said, Topic, echoes_example, read_place, read_topics
+from mmpo_jax.methods.rmm.reflection import (
+    Asker,
+    Reflecting,
+    Said,
+    Topic,
+    echoes_example,
+    read_first_sentence,
+    read_place,
+    read_topics,
+)
 from mmpo_jax.rollout import Call, Message, Reply
 from mmpo_jax.rollout.requests import Backend, Sampling
 
@@ -40,7 +50,7 @@ _TOPIC = "topic"
 _KINDS = (_OPEN, _TURN, _TOPIC)
 _OFFERED = 3  # the most stored topics that a new one is offered to merge into
 _RECENT_TURNS = 6  # how many turns of the current session stay in the prompt
-_REFLECTING_OPTIONS = ("attribution", "margin", "found_by")
+_REFLECTING_OPTIONS = ("attribution", "margin", "found_by", "unnumbered")
 
 
 class _Note(NamedTuple):
@@ -221,6 +231,8 @@ class ReflectiveMemory:
         extracted = self.ask(list(map(self.asker.extract, windows)))
         for window, reply in zip(windows, extracted, strict=True):
             topics = read_topics(reply, len(window))
+            if topics is None and self.asker.settings.unnumbered == "first_sentence":
+                topics = read_first_sentence(reply)
             self.counts.update(windows=1, unread_windows=topics is None)
             topics = [topic for topic in topics or () if not echoes_example(topic.summary, window)]
             self._file(window, self._merged(self._placed(window, topics)))

@@ -31,8 +31,8 @@ Keys:
   reranker.
 - `agent.options.covers`, `.merges`: the least similarity at which a summary stands for a turn, and at which a topic
   is offered for merging.
-- `agent.options.attribution`, `.margin`, `.found_by`: how the memories used are told, and how topics are retrieved, as
-  in `Reflecting`.
+- `agent.options.attribution`, `.margin`, `.found_by`, `.unnumbered`: how the memories used are told, and how topics are
+  retrieved and read, as in `Reflecting`.
 """
 
 import functools

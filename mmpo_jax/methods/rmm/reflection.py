@@ -10,6 +10,7 @@ from mmpo_jax.config import Config
 from mmpo_jax.errors import UserError, suggest
 from mmpo_jax.rollout import Call, Message, Reply, Template, assistant, system, user
 from mmpo_jax.rollout.requests import Backend
+from mmpo_jax.segments import sentence_spans
 
 Said = Mapping[str, str]  # a turn: its id, speaker, text and date
 
@@ -40,7 +41,11 @@ _TOPIC = re.compile(
 )
 _WORD = re.compile(r"\w+")
 _LONGEST_LINE = 2000
-_CHOICES = {"attribution": ("citations", "likelihood"), "found_by": ("summary", "turns")}
+_CHOICES = {
+    "attribution": ("citations", "likelihood"),
+    "found_by": ("summary", "turns"),
+    "unnumbered": ("skip", "first_sentence"),
+}
 
 
 class Topic(NamedTuple):
@@ -70,6 +75,8 @@ class Reflecting:
         found_by: what retrieval compares a message with: a topic's `summary`, or the mean of the `turns` that it
             stands for. A small model's summaries are so vague that they resemble any question about their speaker.
             With `turns`, `merges` too compares a new summary with a stored topic's turns, which are less like it.
+        unnumbered: what becomes of a reply that gives no topic with valid turn numbers, as a small model's often do.
+            `skip` takes no topic from it. `first_sentence` takes that as a topic of the turn that it resembles most.
     """
 
     window_tokens: int = 1024
@@ -84,6 +91,7 @@ class Reflecting:
     attribution: str = "citations"
     margin: float = 6.0
     found_by: str = "summary"
+    unnumbered: str = "skip"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -226,6 +234,20 @@ def read_topics(reply: Reply | str, turns: int) -> list[Topic] | None:
     if not topics and not _is_none(reply.text):
         return None
     return [Topic(summary, places) for summary, places in topics.items()]
+
+
+def read_first_sentence(reply: Reply | str) -> list[Topic] | None:
+    """The reply's first sentence as a topic that cites no turn. None if there is none, or it was cut off."""
+    if not isinstance(reply, Reply):
+        return None
+    text = reply.text.strip()
+    line = re.split(r"[\n\[]", text)[0]  # turn numbers that are out of range are no part of the sentence
+    if not _WORD.search(line):
+        return None
+    _, end = sentence_spans(line)[0]
+    if reply.truncated and end == len(text):
+        return None
+    return [Topic(line[:end].strip(), ())]
 
 
 def echoes_example(summary: str, window: Sequence[Entry]) -> bool:
